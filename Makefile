@@ -1,0 +1,29 @@
+BIN := .conda/bin
+INSTALLED := .conda/.installed
+
+.PHONY: setup demo test lint
+
+setup: $(INSTALLED)
+
+demo: setup
+	$(BIN)/sunet demo
+
+test: setup
+	$(BIN)/python -m pytest
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+.conda/.created: environment.yml
+	python3 -m venv --clear .bootstrap
+	.bootstrap/bin/pip install --quiet "py-rattler>=0.30,<0.31" pyyaml
+	.bootstrap/bin/python scripts/create_environment.py environment.yml .conda
+	rm -rf .bootstrap
+	touch $@
+
+# The numpy bound repeats environment.yml's, so that pip leaves conda's numpy in place.
+$(INSTALLED): .conda/.created pyproject.toml setup.py
+	$(BIN)/python -m pip install --quiet --root-user-action ignore --editable ".[dev]" "numpy<2.3"
+	touch $@
