@@ -1,0 +1,8 @@
+# Table II: CBAM in place of the Pixel-relation Block.
+_BASE_: "baseline.yaml"
+MODEL:
+  BACKBONE:
+    NAME: "build_pb_resnet_fpn_backbone"
+SUNET:
+  BLOCK:
+    TYPE: "cbam"

@@ -1,0 +1,8 @@
+# Table I: the Pixel-relation Block in res3.
+_BASE_: "baseline.yaml"
+MODEL:
+  BACKBONE:
+    NAME: "build_pb_resnet_fpn_backbone"
+SUNET:
+  BLOCK:
+    STAGES: ["res3"]

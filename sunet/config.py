@@ -1,0 +1,177 @@
+"""Config keys, all under `SUNET`, and the shipped config files."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import IO, Any
+
+import yaml
+from detectron2.config import CfgNode, get_cfg
+
+from sunet.errors import InputError
+from sunet.runtime import default_device, default_workers
+
+_PACKAGE = Path(__file__).parent
+# Inside the package when installed from a wheel, and beside it in a checkout.
+CONFIG_DIR = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+
+
+def add_sunet_config(cfg: CfgNode) -> None:
+    """Add the `SUNET` node to a Detectron2 config. No other key changes."""
+    if "SUNET" in cfg:
+        return
+    cfg.SUNET = node = CfgNode()
+    # Of the dense layers: "bf16", "fp32", or "auto" for bf16 where the hardware has it natively.
+    node.PRECISION = "auto"
+
+    # PB-ResNet: the block in each residual branch ("pixel_relation", "se" or "cbam"), and where.
+    node.BLOCK = CfgNode()
+    node.BLOCK.TYPE = "pixel_relation"
+    node.BLOCK.STAGES = ["res3", "res4"]
+
+    # The Convectional Network. Levels, width and norm come from MODEL.FPN.
+    node.NECK = CfgNode()
+    node.NECK.MERGE = "add"  # how the two pathways meet: "add" or "concat"
+    node.NECK.ATTENTION = True  # channel attention after they meet; off, it is a 2-way FPN
+    node.NECK.GLOBAL_CONTEXT = False  # UPSNet's image-level term, used on COCO
+    node.NECK.TOP_BLOCK = "p6"  # further levels: "p6" (R-CNN), "p6p7" (RetinaNet) or "none"
+
+    # DeformableSemanticHead: the widths of the tower that all levels share.
+    node.TOWER = CfgNode()
+    node.TOWER.DIMS = [128, 128]
+    node.TOWER.DEFORMABLE = True
+    node.TOWER.NORM = ""
+
+    # Loss = λs·(L_sem + ROI_WEIGHT·L_roi) + λi·L_instance + λp·L_panoptic.
+    # λs is Detectron2's MODEL.SEM_SEG_HEAD.LOSS_WEIGHT.
+    node.LOSS = CfgNode()
+    node.LOSS.INSTANCE_WEIGHT = 1.0  # λi
+    node.LOSS.PANOPTIC_WEIGHT = 0.5  # λp
+    node.LOSS.ROI_WEIGHT = 0.0
+    node.LOSS.HARDEST_FRACTION = 1.0  # L_sem averages this share of the pixels, the worst ones
+
+    # Thresholds on score, overlap and stuff area are Detectron2's MODEL.PANOPTIC_FPN.COMBINE.*.
+    node.FUSION = CfgNode()
+    node.FUSION.NAME = "PanopticHead"
+    # Share of the true instances that the panoptic head trains on; the rest teach it "unknown".
+    # At 1.0 there is no unknown channel.
+    node.FUSION.KEEP_FRACTION = 0.7
+
+    node.SOLVER = CfgNode()
+    node.SOLVER.OPTIMIZER = "SGD"  # or "AdamW"
+    node.SOLVER.BACKBONE_LR_FACTOR = 1.0  # for the pretrained network under the neck
+    node.SOLVER.POLY_POWER = 0.9  # of SOLVER.LR_SCHEDULER_NAME "WarmupPolyLR"
+
+    node.KEEP_CHECKPOINTS = 5  # how many periodic checkpoints stay on disk; 0 keeps all
+    node.NEEDS_WEIGHTS = ""  # what MODEL.WEIGHTS must be, for a recipe that has no default
+
+
+def get_config(name_or_file: str | Path, overrides: Sequence[Any] = ()) -> CfgNode:
+    """A shipped config by name, or any config file, with `[KEY, VALUE, ...]` applied on top."""
+    cfg = _defaults()
+    path = _find_config(str(name_or_file))
+    try:
+        content = _ConfigFile.load_yaml_with_base(str(path), allow_unsafe=False)
+    except yaml.YAMLError as error:
+        raise InputError(f"{path}: not plain YAML: {' '.join(str(error).split())}") from None
+    except OSError as error:
+        raise InputError(f"{path}: cannot read {error.filename} ({error.strerror})") from None
+    except (TypeError, AssertionError):
+        content = None
+    if not isinstance(content, dict):
+        raise InputError(f"{path}: not a config; expected nested KEY: VALUE lines")
+    for key, value in _flatten(content):
+        _set(cfg, key, value, source=f"{path}: ")
+    apply_overrides(cfg, overrides)
+    return cfg
+
+
+def apply_overrides(cfg: CfgNode, overrides: Sequence[Any]) -> None:
+    if len(overrides) % 2:
+        raise InputError(f"config overrides come in KEY VALUE pairs, but got {list(overrides)}")
+    for key, value in zip(overrides[::2], overrides[1::2]):
+        _set(cfg, key, value)
+
+
+def shipped_configs() -> list[str]:
+    files = (path for path in CONFIG_DIR.rglob("*.yaml") if not path.name.startswith("base"))
+    return sorted(path.relative_to(CONFIG_DIR).with_suffix("").as_posix() for path in files)
+
+
+def config_to_dict(cfg: CfgNode) -> dict[str, Any]:
+    """Dotted keys and plain values, as checkpoints store them."""
+    return dict(_flatten(cfg))
+
+
+def config_from_dict(values: dict[str, Any]) -> CfgNode:
+    """The inverse of `config_to_dict`, with the device and workers of this machine.
+
+    Keys of another Detectron2 version or of a host project are kept as they are.
+    """
+    cfg = _defaults()
+    for key, value in values.items():
+        if key not in ("MODEL.DEVICE", "DATALOADER.NUM_WORKERS"):
+            *parents, leaf = key.split(".")
+            node = cfg
+            for parent in parents:
+                node = node.setdefault(parent, CfgNode())
+            node[leaf] = value
+    return cfg
+
+
+class _ConfigFile(CfgNode):
+    @classmethod
+    def _open_cfg(cls, filename: str) -> IO[bytes]:
+        """Open as bytes, so that YAML's rules decide the encoding and not the locale."""
+        path = Path(filename)
+        # A user's file may say `_BASE_: sunet_R50_finetune.yaml` wherever it lies.
+        shipped = CONFIG_DIR / path.name
+        return (shipped if shipped.is_file() and not path.exists() else path).open("rb")
+
+
+def _defaults() -> CfgNode:
+    cfg = get_cfg()
+    add_sunet_config(cfg)
+    cfg.MODEL.DEVICE = default_device()
+    cfg.DATALOADER.NUM_WORKERS = default_workers()
+    return cfg
+
+
+def _find_config(name: str) -> Path:
+    for path in (Path(name), CONFIG_DIR / name, CONFIG_DIR / f"{name}.yaml"):
+        if path.is_file():
+            return path
+    raise InputError(f"{name}: no such config file. Shipped ones: {', '.join(shipped_configs())}")
+
+
+def _flatten(tree: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in tree.items():
+        if isinstance(value, dict):
+            yield from _flatten(value, f"{prefix}{name}.")
+        else:
+            yield f"{prefix}{name}", value
+
+
+def _set(cfg: CfgNode, key: str, value: Any, source: str = "") -> None:
+    """Set a key as yacs does, but take `1` for 1.0, `false` for False and `x` for (x,)."""
+    *parents, leaf = key.split(".")
+    node = cfg
+    for parent in parents:
+        node = node.get(parent) if isinstance(node, CfgNode) else None
+    if not isinstance(node, CfgNode) or leaf not in node or isinstance(node[leaf], CfgNode):
+        raise InputError(f"{source}{key} is not a config key")
+    default = node[leaf]
+    if isinstance(default, str) and isinstance(value, str | Path):
+        node[leaf] = "" if value in ('""', "''") else str(value)
+        return
+    parsed = CfgNode._decode_cfg_value(value)
+    if isinstance(default, bool) and str(parsed).lower() in ("true", "false"):
+        parsed = str(parsed).lower() == "true"
+    elif isinstance(default, float) and type(parsed) is int:
+        parsed = float(parsed)
+    elif isinstance(default, list | tuple):
+        parsed = type(default)(parsed if isinstance(parsed, list | tuple) else [parsed])
+        if default and not isinstance(default[0], str) and any(isinstance(v, str) for v in parsed):
+            parsed = value
+    if default is not None and type(parsed) is not type(default):
+        raise InputError(f"{source}{key} takes a value like {default!r}, not {value!r}")
+    node[leaf] = parsed

@@ -1,0 +1,1 @@
+"""Building blocks on tensors alone: no configs, data sets or files."""

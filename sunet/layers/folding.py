@@ -1,0 +1,41 @@
+"""Folding a norm with fixed statistics into the convolution before it."""
+
+import torch
+from detectron2.layers import Conv2d, FrozenBatchNorm2d
+from torch import Tensor, nn
+
+
+def folded_parameters(conv: nn.Conv2d, norm: nn.Module) -> tuple[Tensor, Tensor]:
+    """Weight and bias of the one convolution that equals `norm(conv(x))` on running statistics."""
+    gain, shift, mean, variance = (
+        getattr(norm, name) for name in ("weight", "bias", "running_mean", "running_var")
+    )
+    scale = gain * torch.rsqrt(variance + norm.eps)
+    centre = mean if conv.bias is None else mean - conv.bias
+    return conv.weight * scale.view(-1, 1, 1, 1), shift - centre * scale
+
+
+class FoldingConv2d(Conv2d):
+    """Applies its frozen norm to the weights, not to the far larger output. Still trainable."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = self._conv_forward(x, *folded_parameters(self, self.norm))
+        return x if self.activation is None else self.activation(x)
+
+
+def fold_frozen_norms(model: nn.Module) -> None:
+    """Fold on every call. Parameters and their names stay as they are."""
+    for module in model.modules():
+        if type(module) is Conv2d and isinstance(module.norm, FrozenBatchNorm2d):
+            module.__class__ = FoldingConv2d
+
+
+@torch.no_grad()
+def bake_norms(model: nn.Module) -> None:
+    """Fold once and for all, batch norms too. The model can then only predict."""
+    fixed = (FrozenBatchNorm2d, nn.BatchNorm2d, nn.SyncBatchNorm)
+    for module in list(model.modules()):
+        if type(module) in (Conv2d, FoldingConv2d) and isinstance(module.norm, fixed):
+            module.weight, module.bias = map(nn.Parameter, folded_parameters(module, module.norm))
+            module.norm = None
+            module.__class__ = Conv2d

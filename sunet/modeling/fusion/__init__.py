@@ -1,0 +1,6 @@
+"""Panoptic fusion: semantic logits and detections in, one segment id per pixel out."""
+
+from sunet.modeling.fusion.base import FUSION_REGISTRY, Fusion
+from sunet.modeling.fusion.panoptic_head import PanopticHead
+
+__all__ = ["FUSION_REGISTRY", "Fusion", "PanopticHead"]

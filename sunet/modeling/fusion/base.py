@@ -1,0 +1,165 @@
+"""The interface of a fusion rule, and the steps that the rules share.
+
+A rule decides an *owner* for each pixel: 0 for void, 1 + s for stuff class s, and 1 + S + i for
+instance i. Nothing here waits on the device once per instance.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from detectron2.config import CfgNode, configurable
+from detectron2.modeling.roi_heads.fast_rcnn import fast_rcnn_inference_single_image
+from detectron2.structures import Boxes, Instances
+from detectron2.utils.registry import Registry
+from torch import Tensor, nn
+
+from sunet.modeling.box_masks import BoxMasks, Size
+from sunet.modeling.semantic_logits import SemanticLogits
+
+FUSION_REGISTRY = Registry("SUNET_FUSION")
+
+PanopticOutput = tuple[Tensor, list[dict[str, Any]]]
+MaskHead = Callable[[list[Boxes], Tensor], Tensor]
+
+
+class Fusion(nn.Module):
+    """Base of the parameter-free rules that merge the two branches.
+
+    Args:
+        score_threshold, nms_threshold, max_detections: choose the detections that take part.
+        overlap_threshold: a mask is dropped if better ones cover more than this share of it.
+        stuff_area_limit: stuff classes with fewer pixels, at the output size, become void.
+    """
+
+    @configurable
+    def __init__(
+        self,
+        *,
+        score_threshold: float,
+        overlap_threshold: float,
+        stuff_area_limit: int,
+        nms_threshold: float = 0.5,
+        max_detections: int = 100,
+    ) -> None:
+        super().__init__()
+        self.score_threshold = score_threshold
+        self.overlap_threshold = overlap_threshold
+        self.stuff_area_limit = stuff_area_limit
+        self.nms_threshold = nms_threshold
+        self.max_detections = max_detections
+
+    @classmethod
+    def from_config(cls, cfg: CfgNode) -> dict[str, Any]:
+        combine = cfg.MODEL.PANOPTIC_FPN.COMBINE
+        return {
+            "score_threshold": combine.INSTANCES_CONFIDENCE_THRESH,
+            "overlap_threshold": combine.OVERLAP_THRESH,
+            "stuff_area_limit": combine.STUFF_AREA_LIMIT,
+            "nms_threshold": cfg.MODEL.ROI_HEADS.NMS_THRESH_TEST,
+            "max_detections": cfg.TEST.DETECTIONS_PER_IMAGE,
+        }
+
+    def select(self, boxes: Tensor, scores: Tensor, size: Size) -> Instances:
+        """(R, K, 4) boxes and (R, K + 1) scores -> the detections to fuse, best first."""
+        return detect(
+            boxes, scores, size, self.score_threshold, self.nms_threshold, self.max_detections
+        )
+
+    def forward(self, semantic: SemanticLogits, things: Instances, size: Size) -> PanopticOutput:
+        """Fuse one image.
+
+        Args:
+            things: what `select` chose, with (N, M, M) `mask_logits` added.
+            size: of the output.
+
+        Returns:
+            Detectron2's `panoptic_seg`: (H, W) int32 ids, and a dict for each id but 0.
+        """
+        raise NotImplementedError
+
+    def losses(
+        self,
+        logits: list[SemanticLogits],
+        labels: list[Tensor],
+        truth: list[Instances],
+        mask_head: MaskHead,
+    ) -> dict[str, Tensor]:
+        """Training losses, for a rule that has any. `labels` are (H, W), negative where ignored."""
+        return {}
+
+    def number_segments(
+        self, owners: Tensor, things: Instances, num_stuff: int, areas: Tensor | None = None
+    ) -> PanopticOutput:
+        """(H, W) owners -> ids from 1, things first. Empty segments and small stuff get none."""
+        count = 1 + num_stuff + len(things)
+        area = (owners.flatten().bincount(minlength=count) if areas is None else areas).tolist()
+        found = [
+            (1 + num_stuff + index, {"isthing": True, "category_id": thing_class, "score": score})
+            for index, (thing_class, score) in enumerate(
+                zip(things.pred_classes.tolist(), things.scores.tolist())
+            )
+        ]
+        found += [
+            (1 + stuff, {"isthing": False, "category_id": stuff})
+            for stuff in range(num_stuff)
+            if area[1 + stuff] >= self.stuff_area_limit
+        ]
+        ids = [0] * count
+        segments: list[dict[str, Any]] = []
+        for owner, info in found:
+            if area[owner]:
+                ids[owner] = len(segments) + 1
+                segments.append({"id": ids[owner], **info, "area": area[owner]})
+        return relabel(owners, torch.tensor(ids, dtype=torch.int32, device=owners.device)), segments
+
+
+def detect(
+    boxes: Tensor, scores: Tensor, size: Size, threshold: float, nms_threshold: float, most: int
+) -> Instances:
+    """Detectron2's score threshold and per-class NMS on (R, K, 4) boxes and (R, K + 1) scores."""
+    if not len(boxes):
+        classes = scores.new_zeros(0, dtype=torch.int64)
+        return Instances(size, pred_boxes=Boxes([]).to(boxes.device), scores=scores[:, 0], pred_classes=classes)
+    # It clips the boxes in place, hence the copy.
+    return fast_rcnn_inference_single_image(
+        boxes.flatten(1).clone(), scores, size, threshold, nms_threshold, most
+    )[0]
+
+
+def prune(masks: BoxMasks, groups: Sequence[int], overlap_threshold: float) -> list[int]:
+    """Indices of the masks to keep, of mask logits sorted by falling score.
+
+    A mask goes if it is empty, or if more than `overlap_threshold` of it lies under the masks of
+    its group that were kept before it.
+    """
+    device = masks.masks.device
+    taken = torch.zeros(masks.size, dtype=torch.bool, device=device)
+    keep = torch.zeros(len(masks), dtype=torch.bool, device=device)
+    for group in set(groups):
+        members = [index for index, own in enumerate(groups) if own == group]
+        for index in members:
+            mask, region = masks[index] > 0, taken[masks.windows[index]]
+            area = mask.count_nonzero()
+            kept = (mask & region).count_nonzero() / area <= overlap_threshold  # 0/0 fails too
+            region |= mask & kept
+            keep[index] = kept
+        for index in members:
+            taken[masks.windows[index]] = False
+    return keep.nonzero()[:, 0].tolist()
+
+
+def relabel(labels: Tensor, table: Tensor) -> Tensor:
+    """`table[labels]` for an (H, W) int32 map, with no int64 copy of it."""
+    return table.index_select(0, labels.flatten()).view(labels.shape)
+
+
+def resize_labels(labels: Tensor, size: Size) -> Tensor:
+    """Nearest-neighbour resizing of an (h, w) integer map, by pixel centres."""
+    if labels.shape == size:
+        return labels
+    rows, columns = (
+        (2 * torch.arange(new, device=labels.device) + 1) * old // (2 * new)
+        for old, new in zip(labels.shape, size)
+    )
+    return labels[:, columns].index_select(0, rows)

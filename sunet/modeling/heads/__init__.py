@@ -1,0 +1,1 @@
+"""The semantic and instance branches on the pyramid."""

@@ -1,0 +1,46 @@
+"""Losses of the semantic branch, for one image at a time."""
+
+import math
+
+import torch
+from detectron2.structures import Boxes
+from torch import Tensor
+from torch.nn import functional as F
+
+from sunet.layers.roi_align import GatherROIAlign
+from sunet.modeling.semantic_logits import SemanticLogits
+
+ROI_SIZE = 28
+
+
+def semantic_loss(logits: SemanticLogits, labels: Tensor, hardest_fraction: float = 1.0) -> Tensor:
+    """Cross-entropy at full resolution against (H, W) labels, which are -1 where ignored.
+
+    It is the mean over the labelled pixels or, with a `hardest_fraction` below 1, over that share
+    of all pixels with the largest loss (EfficientPS). An image with no labels gives 0.
+    """
+    # One row per pixel: the softmax then runs along contiguous memory.
+    maps = logits.values.permute(1, 2, 0).contiguous()[None].permute(0, 3, 1, 2)
+    pixels = F.interpolate(maps, scale_factor=logits.stride, mode="bilinear").permute(0, 2, 3, 1)
+    padding = (0, pixels.shape[2] - labels.shape[1], 0, pixels.shape[1] - len(labels))
+    targets = F.pad(labels, padding, value=-1).flatten()
+    losses = F.cross_entropy(pixels.flatten(0, 2), targets, ignore_index=-1, reduction="none")
+    if hardest_fraction < 1:
+        return losses.topk(math.ceil(hardest_fraction * labels.numel()), sorted=False).values.mean()
+    return losses.sum() / (labels >= 0).count_nonzero().clamp(min=1)
+
+
+def roi_loss(logits: SemanticLogits, labels: Tensor, boxes: Boxes) -> Tensor:
+    """UPSNet's RoI loss: cross-entropy on a 28×28 grid in each true box, whatever its size."""
+    corners = boxes.tensor
+    pool = GatherROIAlign((ROI_SIZE, ROI_SIZE), 1 / logits.stride, sampling_ratio=2)
+    pooled = pool(logits.values[None], F.pad(corners, (1, 0)))  # (N, C, 28, 28)
+
+    first = corners[:, :2].round()
+    extent = (corners[:, 2:].round() - first).clamp(min=1)
+    steps = (torch.arange(ROI_SIZE, device=corners.device) + 0.5) / ROI_SIZE
+    columns, rows = (first[..., None] + extent[..., None] * steps).long().unbind(dim=1)
+    rows, columns = rows.clamp(max=len(labels) - 1), columns.clamp(max=labels.shape[1] - 1)
+    targets = labels[rows[:, :, None], columns[:, None, :]]
+    loss = F.cross_entropy(pooled, targets, ignore_index=-1, reduction="sum")
+    return loss / max(targets.numel(), 1)

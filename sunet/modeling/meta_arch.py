@@ -1,0 +1,247 @@
+"""The skeleton that all our models share (SUNet, figure 4).
+
+                          ┌─ semantic head ───────────────────┐
+    image ─ backbone ─ neck                                   ├─ fusion ─ segments
+                          └─ RPN ─ box head ─ mask head ──────┘
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Literal
+
+import torch
+from detectron2.config import CfgNode, configurable
+from detectron2.modeling import META_ARCH_REGISTRY, GeneralizedRCNN, build_sem_seg_head
+from detectron2.modeling.postprocessing import detector_postprocess
+from detectron2.structures import Boxes, ImageList, Instances
+from detectron2.utils.events import get_event_storage
+from torch import Tensor, nn
+
+from sunet.layers.folding import fold_frozen_norms
+from sunet.modeling.box_masks import BoxMasks, Size
+from sunet.modeling.class_view import ClassView
+from sunet.modeling.fusion import FUSION_REGISTRY, Fusion
+from sunet.modeling.fusion.base import detect, resize_labels
+from sunet.modeling.heads.instance import adapt_to_fast_path, mask_logits, score_proposals
+from sunet.modeling.losses import roi_loss, semantic_loss
+from sunet.modeling.semantic_logits import SemanticLogits
+from sunet.runtime import PRECISIONS, choose_precision
+
+Detail = Literal["panoptic", "compact", "dense"]
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """What the network says about one image, before any decision is taken.
+
+    Attributes:
+        boxes, scores: (R, K, 4) in pixels of the network's input, and (R, K + 1) probabilities.
+        mask_logits: runs the mask head on N boxes with their (N,) classes, giving (N, M, M).
+    """
+
+    semantic: SemanticLogits
+    boxes: Tensor
+    scores: Tensor
+    mask_logits: Callable[[Boxes, Tensor], Tensor]
+
+
+class PanopticRCNN(GeneralizedRCNN):
+    """Mask R-CNN with a semantic head and a fusion rule, each exchangeable.
+
+    Args:
+        sem_seg_head: has `layers(features)`, `common_stride`, `loss_weight` and `ignore_value`,
+            as Detectron2's `SemSegFPNHead` does. Its channels are the stuff, then the things.
+        num_stuff: how many of those channels are stuff.
+        instance_loss_weight, roi_loss_weight, hardest_fraction: see `SUNET.LOSS` in the config.
+        precision: of the dense layers; "auto", "bf16" or "fp32".
+        rcnn_arguments: those of `GeneralizedRCNN`.
+    """
+
+    @configurable
+    def __init__(
+        self,
+        *,
+        sem_seg_head: Any,
+        fusion: Fusion,
+        num_stuff: int,
+        instance_loss_weight: float = 1.0,
+        roi_loss_weight: float = 0.0,
+        hardest_fraction: float = 1.0,
+        precision: str = "auto",
+        **rcnn_arguments: Any,
+    ) -> None:
+        super().__init__(**rcnn_arguments)
+        self.sem_seg_head = sem_seg_head
+        self.fusion = fusion
+        self.num_stuff = num_stuff
+        self.instance_loss_weight = instance_loss_weight
+        self.roi_loss_weight = roi_loss_weight
+        self.hardest_fraction = hardest_fraction
+        self.precision_setting = precision
+        adapt_to_fast_path(self.proposal_generator, self.roi_heads)
+        fold_frozen_norms(self)
+        nn.Module.to(self, memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+    @classmethod
+    def from_config(cls, cfg: CfgNode) -> dict[str, Any]:
+        rcnn = super().from_config(cfg)
+        return {
+            **rcnn,
+            "sem_seg_head": build_sem_seg_head(cfg, rcnn["backbone"].output_shape()),
+            "fusion": FUSION_REGISTRY.get(cfg.SUNET.FUSION.NAME)(cfg),
+            "num_stuff": cfg.MODEL.SEM_SEG_HEAD.NUM_CLASSES - cfg.MODEL.ROI_HEADS.NUM_CLASSES,
+            "instance_loss_weight": cfg.SUNET.LOSS.INSTANCE_WEIGHT,
+            "roi_loss_weight": cfg.SUNET.LOSS.ROI_WEIGHT,
+            "hardest_fraction": cfg.SUNET.LOSS.HARDEST_FRACTION,
+            "precision": cfg.SUNET.PRECISION,
+        }
+
+    @property
+    def precision(self) -> str:
+        """The precision of the dense layers on the current device: "bf16" or "fp32"."""
+        return choose_precision(self.precision_setting, self.device)
+
+    def forward(self, batched_inputs: list[dict[str, Any]]) -> Any:
+        """Losses by name in training, and otherwise `inference`.
+
+        Each input has "image", (3, H, W) in 0..255. Training adds "instances" and (H, W)
+        "sem_seg"; inference may add the "height" and "width" of the output.
+        """
+        if not self.training:
+            return self.inference(batched_inputs)
+        truth = [sample["instances"].to(self.device) for sample in batched_inputs]
+        labels = [sample["sem_seg"].to(self.device) for sample in batched_inputs]
+        labels = [y.long().masked_fill(y == self.sem_seg_head.ignore_value, -1) for y in labels]
+        with self._autocast():
+            images, features, logits = self._trunk(batched_inputs)
+            proposals, rpn_losses = self.proposal_generator(images, features, truth)
+            _, roi_losses = self.roi_heads(images, features, proposals, truth)
+            mask_head = partial(mask_logits, self.roi_heads, features)
+            fusion_losses = self.fusion.losses(logits, labels, truth, mask_head)
+        if self.vis_period > 0 and get_event_storage().iter % self.vis_period == 0:
+            self.visualize_training(batched_inputs, proposals)
+        instance_losses = {**rpn_losses, **roi_losses}
+        return {
+            **self._semantic_losses(logits, labels, truth),
+            **{name: self.instance_loss_weight * loss for name, loss in instance_losses.items()},
+            **fusion_losses,
+        }
+
+    @torch.no_grad()
+    def inference(
+        self,
+        batched_inputs: list[dict[str, Any]],
+        *,
+        detail: Detail = "dense",
+        view: ClassView | None = None,
+    ) -> list[dict[str, Any]]:
+        """One dict per image; see `decide`. A `view` restricts and renumbers the classes."""
+        outputs = []
+        for sample, evidence in zip(batched_inputs, self.observe(batched_inputs, view)):
+            height, width = evidence.semantic.size
+            size = sample.get("height", height), sample.get("width", width)
+            outputs.append(self.decide(evidence, size, detail))
+        return outputs
+
+    def observe(
+        self, batched_inputs: list[dict[str, Any]], view: ClassView | None = None
+    ) -> list[Evidence]:
+        """Run the network up to the point where detections must be chosen."""
+        view = view or ClassView()
+
+        def image_evidence(index: int) -> Evidence:
+            own = {name: level[index : index + 1] for name, level in features.items()}
+            boxes, class_logits = view.detections(
+                *score_proposals(self.roi_heads, own, proposals[index])
+            )
+
+            def masks(boxes: Boxes, classes: Tensor) -> Tensor:
+                with self._autocast():
+                    return mask_logits(self.roi_heads, own, [boxes], view.model_classes(classes))
+
+            return Evidence(view.semantic(logits[index]), boxes, class_logits.softmax(1), masks)
+
+        with self._autocast():
+            images, features, logits = self._trunk(batched_inputs)
+            proposals, _ = self.proposal_generator(images, features)
+            return [image_evidence(index) for index in range(len(images))]
+
+    def decide(self, evidence: Evidence, size: Size, detail: Detail) -> dict[str, Any]:
+        """Turn one image's evidence into outputs of the given size.
+
+        Returns, by `detail`:
+            "panoptic": only "panoptic_seg", the (H, W) ids and a dict for each segment.
+            "compact": also "sem_seg_labels", (H, W), and "instances" for mask AP, whose
+                `pred_masks` are `BoxMasks`.
+            "dense": Detectron2's format: "panoptic_seg", "sem_seg" as (C, H, W) logits, and
+                "instances" with (N, H, W) `pred_masks`.
+        """
+        semantic = evidence.semantic
+        with torch.autocast(self.device.type, enabled=False):
+            things = self.fusion.select(evidence.boxes, evidence.scores, semantic.size)
+            things.mask_logits = evidence.mask_logits(things.pred_boxes, things.pred_classes)
+            output: dict[str, Any] = {"panoptic_seg": self.fusion(semantic, things, size)}
+            if detail == "panoptic":
+                return output
+            instances = output["instances"] = self._detections(evidence, size)
+            if detail == "compact":
+                output["sem_seg_labels"] = resize_labels(semantic.labels, size)
+            else:
+                output["sem_seg"] = semantic.dense(size)
+                instances.pred_masks = instances.pred_masks.to_bitmasks()
+            return output
+
+    def _detections(self, evidence: Evidence, size: Size) -> Instances:
+        """Mask R-CNN's own output, which does not pass through the fusion."""
+        head = self.roi_heads.box_predictor
+        found = detect(
+            evidence.boxes,
+            evidence.scores,
+            evidence.semantic.size,
+            head.test_score_thresh,
+            head.test_nms_thresh,
+            head.test_topk_per_image,
+        )
+        found = found[found.pred_boxes.nonempty()]
+        probabilities = evidence.mask_logits(found.pred_boxes, found.pred_classes).sigmoid()
+        found = detector_postprocess(found, *size)
+        found.pred_masks = BoxMasks(probabilities, found.pred_boxes.tensor, size, fade=True)
+        return found
+
+    def _trunk(
+        self, batched_inputs: list[dict[str, Any]]
+    ) -> tuple[ImageList, dict[str, Tensor], list[SemanticLogits]]:
+        """The padded batch, its feature pyramid, and each image's semantic logits."""
+        images = self.preprocess_image(batched_inputs)
+        features = self.backbone(images.tensor.contiguous(memory_format=torch.channels_last))
+        batch_logits = self.sem_seg_head.layers(features).float()
+        stride, multiple = self.sem_seg_head.common_stride, self.backbone.size_divisibility
+        logits = []
+        for values, size in zip(batch_logits, images.image_sizes):
+            # Keep the padding that the image would have alone, not that of its batch.
+            rows, columns = (-(-side // multiple) * multiple // stride for side in size)
+            own = values[:, :rows, :columns]
+            logits.append(SemanticLogits(own, stride, (size[0], size[1]), self.num_stuff))
+        return images, features, logits
+
+    def _semantic_losses(
+        self, logits: list[SemanticLogits], labels: list[Tensor], truth: list[Instances]
+    ) -> dict[str, Tensor]:
+        weight = self.sem_seg_head.loss_weight
+        dense = [semantic_loss(x, y, self.hardest_fraction) for x, y in zip(logits, labels)]
+        losses = {"loss_sem_seg": weight * torch.stack(dense).mean()}
+        if self.roi_loss_weight:
+            in_boxes = [roi_loss(x, y, t.gt_boxes) for x, y, t in zip(logits, labels, truth)]
+            losses["loss_sem_roi"] = weight * self.roi_loss_weight * torch.stack(in_boxes).mean()
+        return losses
+
+    def _autocast(self) -> torch.autocast:
+        precision = self.precision
+        dtype = None if precision == "fp32" else PRECISIONS[precision]
+        return torch.autocast(self.device.type, dtype, enabled=dtype is not None)
+
+
+@META_ARCH_REGISTRY.register()
+class SUNet(PanopticRCNN):
+    """SUNet and its baseline UPSNet. The config chooses the parts."""

@@ -1,0 +1,1 @@
+"""Feature pyramids over a bottom-up network."""

@@ -1,0 +1,63 @@
+"""Each backbone under each neck, as entries of Detectron2's backbone registry."""
+
+from typing import Any
+
+from detectron2.config import CfgNode
+from detectron2.layers import ShapeSpec
+from detectron2.modeling import BACKBONE_REGISTRY, FPN, Backbone, build_resnet_backbone
+from detectron2.modeling.backbone.fpn import LastLevelMaxPool, LastLevelP6P7
+from torch import nn
+
+from sunet.errors import InputError
+from sunet.modeling.backbones.pb_resnet import build_pb_resnet_backbone
+from sunet.modeling.necks.convectional import ConvectionalNetwork
+
+
+@BACKBONE_REGISTRY.register()
+def build_pb_resnet_fpn_backbone(cfg: CfgNode, input_shape: ShapeSpec) -> FPN:
+    return FPN(**_fpn_arguments(cfg, build_pb_resnet_backbone(cfg, input_shape)))
+
+
+@BACKBONE_REGISTRY.register()
+def build_resnet_cn_backbone(cfg: CfgNode, input_shape: ShapeSpec) -> ConvectionalNetwork:
+    return _convectional(cfg, build_resnet_backbone(cfg, input_shape))
+
+
+@BACKBONE_REGISTRY.register()
+def build_pb_resnet_cn_backbone(cfg: CfgNode, input_shape: ShapeSpec) -> ConvectionalNetwork:
+    return _convectional(cfg, build_pb_resnet_backbone(cfg, input_shape))
+
+
+def _convectional(cfg: CfgNode, bottom_up: Backbone) -> ConvectionalNetwork:
+    neck = cfg.SUNET.NECK
+    return ConvectionalNetwork(
+        **_fpn_arguments(cfg, bottom_up),
+        merge=neck.MERGE,
+        attention=neck.ATTENTION,
+        global_context=neck.GLOBAL_CONTEXT,
+    )
+
+
+def _fpn_arguments(cfg: CfgNode, bottom_up: Backbone) -> dict[str, Any]:
+    return {
+        "bottom_up": bottom_up,
+        "in_features": cfg.MODEL.FPN.IN_FEATURES,
+        "out_channels": cfg.MODEL.FPN.OUT_CHANNELS,
+        "norm": cfg.MODEL.FPN.NORM,
+        "top_block": _top_block(cfg, bottom_up),
+        "fuse_type": cfg.MODEL.FPN.FUSE_TYPE,
+    }
+
+
+def _top_block(cfg: CfgNode, bottom_up: Backbone) -> nn.Module | None:
+    match cfg.SUNET.NECK.TOP_BLOCK:
+        case "p6":
+            return LastLevelMaxPool()
+        case "p6p7":
+            coarsest = cfg.MODEL.FPN.IN_FEATURES[-1]
+            channels = bottom_up.output_shape()[coarsest].channels
+            return LastLevelP6P7(channels, cfg.MODEL.FPN.OUT_CHANNELS, coarsest)
+        case "none":
+            return None
+        case other:
+            raise InputError(f"SUNET.NECK.TOP_BLOCK is {other!r}; use p6, p6p7 or none")
