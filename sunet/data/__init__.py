@@ -1,0 +1,1 @@
+"""Readers -> records -> checks -> augmentation -> mapper -> batches."""

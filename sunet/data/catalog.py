@@ -1,0 +1,146 @@
+"""From what the user typed, a registered name, a JSON or a folder, to a `Dataset`."""
+
+import gc
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+from detectron2.config import CfgNode
+from detectron2.data import DatasetCatalog, MetadataCatalog
+
+from sunet.data.readers.cityscapes import read_cityscapes, read_kitti
+from sunet.data.readers.coco_panoptic import read_coco_panoptic
+from sunet.data.records import Dataset, ReadOptions
+from sunet.errors import InputError, name_some
+from sunet.formats import read_json
+from sunet.labels import LabelSpace
+
+FOLDER_READERS: list[Callable[[Path, ReadOptions], Dataset | None]] = [read_cityscapes, read_kitti]
+
+
+def open_dataset(name: str, options: ReadOptions | None = None) -> Dataset:
+    dataset = find_dataset(name, options or ReadOptions())
+    if dataset is None:
+        raise InputError(
+            f"{name}: not a data set. Expected a COCO JSON, or a folder of Cityscapes, KITTI or COCO"
+            if Path(name).exists()
+            else f"{name}: no such file, folder or registered data set"
+        )
+    if not dataset.records:
+        raise InputError(f"{name}: the data set has no images")
+    return dataset
+
+
+def open_configured(cfg: CfgNode, name: str, split: str) -> Dataset:
+    """Open an entry of `DATASETS.TRAIN` or `DATASETS.TEST`."""
+    return open_dataset(name, ReadOptions(split))
+
+
+def find_dataset(name: str, options: ReadOptions) -> Dataset | None:
+    """Like `open_dataset`, but None for a name that stands for no data set."""
+    path = Path(name).expanduser()
+    if options.images and not options.images.is_dir():
+        raise InputError(f"{options.images}: no such folder of images")
+    if name in DatasetCatalog:
+        dataset: Dataset | None = _read_registered(name, options)
+    elif path.is_dir():
+        dataset = _read_folder(path, options)
+    elif path.suffix.lower() == ".json":
+        dataset = read_json_dataset(path, options)
+    else:
+        return None
+    return dataset and replace(dataset, name=name)
+
+
+def register_dataset(dataset: Dataset) -> str:
+    """Enter a data set in Detectron2's catalogs, with the metadata that its evaluators and its
+    Visualizer need for our models' outputs. Returns the name there."""
+    name = f"sunet/{dataset.name}"
+    for catalog in (DatasetCatalog, MetadataCatalog):
+        if name in catalog:
+            catalog.remove(name)
+    DatasetCatalog.register(name, lambda: dataset.records)
+    MetadataCatalog.get(name).set(sunet_dataset=dataset, **dataset.labels.metadata())
+    return name
+
+
+def read_json_dataset(
+    path: Path,
+    options: ReadOptions,
+    labels: LabelSpace | None = None,
+    png_folder: Path | None = None,
+) -> Dataset:
+    with _garbage_collector_paused():
+        content = read_json(path)
+        try:
+            if not isinstance(content, dict) or not {"images", "annotations"} & content.keys():
+                raise InputError(f"{path}: not a COCO file: it has no `images` or `annotations`")
+            first = (content.get("annotations") or [{"segments_info": []}])[0]
+            if "segments_info" in first:
+                return read_coco_panoptic(path, content, options, labels, png_folder)
+            kind = "an instances JSON" if "segmentation" in first else "a JSON with no segments"
+            raise InputError(f"{path}: {kind}, where a panoptic one is expected")
+        except InputError:
+            raise
+        except KeyError as error:
+            raise InputError(f"{path}: an entry lacks the field {error}. Add it") from None
+        except (TypeError, ValueError, AttributeError) as error:
+            raise InputError(f"{path}: a field is not of the type that COCO has ({error})") from None
+
+
+def _read_folder(folder: Path, options: ReadOptions) -> Dataset | None:
+    # Resolved only where needed: a link's own name may be what tells the layout.
+    folder = folder.resolve() if folder.name in ("", "..") else folder
+    for reader in FOLDER_READERS:
+        if dataset := reader(folder, options):
+            return dataset
+    files = [
+        file
+        for place in (folder, folder / "annotations")
+        for file in sorted(place.glob("*.json"))
+        if re.match(r"[^.]*(panoptic|instances|annotations)", file.name)
+    ]
+    for word in ("panoptic", options.split):
+        files = [file for file in files if word in file.name] or files
+    if len(files) > 1:
+        raise InputError(f"{folder}: holds several label files. Name one: {name_some(files)}")
+    return read_json_dataset(files[0], options) if files else None
+
+
+def _read_registered(name: str, options: ReadOptions) -> Dataset:
+    """Read the original files of a registered set. Detectron2's prepared ones are not needed."""
+    metadata = MetadataCatalog.get(name)
+    if dataset := metadata.get("sunet_dataset"):
+        return dataset
+    pictures, json_file = metadata.get("image_root"), metadata.get("panoptic_json")
+    if pictures is None or json_file is None:
+        raise InputError(
+            f"{name}: is registered without `panoptic_json` and `image_root`, so it is not a "
+            "panoptic data set. Give the path of its labels instead"
+        )
+    is_cityscapes = metadata.get("evaluator_type") == "cityscapes_panoptic_seg"
+    source = Path(pictures if is_cityscapes else json_file)
+    if not source.exists():
+        raise InputError(
+            f"{name}: {source} does not exist. Set DETECTRON2_DATASETS to the folder that holds "
+            "cityscapes/ and coco/, or give the data set's path"
+        )
+    if is_cityscapes and (dataset := read_cityscapes(source, options)):
+        return dataset
+    options = replace(options, images=options.images or Path(pictures))
+    pngs = metadata.get("panoptic_root")
+    return read_json_dataset(Path(json_file), options, png_folder=pngs and Path(pngs))
+
+
+@contextmanager
+def _garbage_collector_paused() -> Iterator[None]:
+    """A large JSON makes millions of containers and no cycles; collecting doubles the time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

@@ -1,0 +1,141 @@
+"""Batches for training and evaluation.
+
+The training stream is a function of the seed alone: each draw carries its own augmentation seed.
+So a resumed run continues exactly where it stopped, with any number of workers.
+"""
+
+import itertools
+import signal
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from detectron2.config import CfgNode
+from detectron2.data.build import trivial_batch_collator
+from detectron2.data.common import AspectRatioGroupedDataset, DatasetFromList
+from detectron2.data.samplers import InferenceSampler, RepeatFactorTrainingSampler, TrainingSampler
+from detectron2.utils import comm
+
+from sunet.data.mapper import PanopticMapper
+from sunet.data.records import Dataset
+from sunet.data.statistics import objects_per_image
+from sunet.errors import InputError
+from sunet.labels import LabelSpace
+
+Batch = list[dict[str, Any]]
+Draw = tuple[int, int | None]  # an image's index, and the seed of its augmentation
+
+
+def train_batches(
+    cfg: CfgNode, datasets: Sequence[Dataset], model_labels: LabelSpace, first_step: int = 0
+) -> Generator[Batch, None, None]:
+    """This process's endless share of the batches, from `first_step` on."""
+    batch_size, uneven = divmod(cfg.SOLVER.IMS_PER_BATCH, comm.get_world_size())
+    if uneven or batch_size < 1:
+        raise InputError(
+            f"SOLVER.IMS_PER_BATCH is {cfg.SOLVER.IMS_PER_BATCH}, which "
+            f"{comm.get_world_size()} processes cannot share equally"
+        )
+    mappers = [PanopticMapper(cfg, True, labels=d.labels, model_labels=model_labels) for d in datasets]
+    samples = _Samples(datasets, mappers)
+    sizes = np.array([(r["height"], r["width"]) for d in datasets for r in d.records])
+    seeds = np.random.default_rng([cfg.SEED, comm.get_rank()])
+    draws = (
+        {"draw": (int(i), int(seeds.integers(2**32))), "height": sizes[i, 0], "width": sizes[i, 1]}
+        for i in _sampler(cfg, datasets, mappers)
+    )
+    groups: Iterable[list[dict[str, Any]]]
+    if cfg.DATALOADER.ASPECT_RATIO_GROUPING:
+        groups = AspectRatioGroupedDataset(draws, batch_size)
+    else:
+        groups = torch.utils.data.BatchSampler(draws, batch_size, drop_last=True)  # type: ignore
+    batches = ([entry["draw"] for entry in group] for group in groups)
+    return _load(cfg, samples, itertools.islice(batches, first_step, None))
+
+
+class EvaluationBatches:
+    """This process's share of a data set, one image at a time, each with its truth."""
+
+    def __init__(self, cfg: CfgNode, dataset: Dataset) -> None:
+        self.cfg = cfg
+        self.samples = _Samples([dataset], [PanopticMapper(cfg, False, labels=dataset.labels)])
+        self.draws: list[list[Draw]] = [[(i, None)] for i in InferenceSampler(len(dataset.records))]
+
+    def __len__(self) -> int:
+        return len(self.draws)
+
+    def __iter__(self) -> Iterator[Batch]:
+        return _load(self.cfg, self.samples, self.draws)
+
+
+def _sampler(
+    cfg: CfgNode, datasets: Sequence[Dataset], mappers: Sequence[PanopticMapper]
+) -> Iterable[int]:
+    """Detectron2's samplers. Images without objects are left out by a repeat factor of 0."""
+    name, drop_empty = cfg.DATALOADER.SAMPLER_TRAIN, cfg.DATALOADER.FILTER_EMPTY_ANNOTATIONS
+    if name not in ("TrainingSampler", "RepeatFactorTrainingSampler"):
+        raise InputError(f"DATALOADER.SAMPLER_TRAIN: {name} is not supported")
+    repeats = torch.ones(sum(len(dataset.records) for dataset in datasets))
+    if drop_empty or name == "RepeatFactorTrainingSampler":
+        images = [
+            {"annotations": [{"category_id": mapper.channels[id]} for id in objects]}
+            for dataset, mapper in zip(datasets, mappers)
+            for objects in objects_per_image(dataset)
+        ]
+        if name == "RepeatFactorTrainingSampler":
+            repeats *= RepeatFactorTrainingSampler.repeat_factors_from_category_frequency(
+                images, cfg.DATALOADER.REPEAT_THRESHOLD
+            )
+        if drop_empty:
+            repeats *= torch.tensor([bool(image["annotations"]) for image in images])
+    if not repeats.any():
+        raise InputError(f"{datasets[0].name}: no image has an object to train on, only stuff or crowds")
+    if (repeats == 1).all():
+        return TrainingSampler(len(repeats), seed=cfg.SEED)
+    return RepeatFactorTrainingSampler(repeats, seed=cfg.SEED)
+
+
+class _Samples(torch.utils.data.Dataset):
+    """Mapped records. They are kept serialised, so that workers share one copy of them."""
+
+    def __init__(self, datasets: Sequence[Dataset], mappers: Sequence[PanopticMapper]) -> None:
+        self.mappers = mappers
+        self.records = DatasetFromList(
+            [(source, record) for source, d in enumerate(datasets) for record in d.records],
+            copy=False,
+        )
+
+    def __getitem__(self, draw: Draw) -> dict[str, Any] | InputError:
+        index, seed = draw
+        source, record = self.records[index]
+        if seed is not None:
+            np.random.seed(seed)  # Detectron2's augmentations draw from the global generator
+        try:
+            return self.mappers[source](record)
+        except InputError as error:  # raised in a worker, it would arrive wrapped in a traceback
+            return error
+
+
+def _load(
+    cfg: CfgNode, samples: _Samples, batches: Iterable[list[Draw]]
+) -> Generator[Batch, None, None]:
+    loader = torch.utils.data.DataLoader(
+        samples,
+        batch_sampler=batches,  # type: ignore[arg-type]
+        num_workers=cfg.DATALOADER.NUM_WORKERS,
+        collate_fn=trivial_batch_collator,
+        worker_init_fn=_leave_signals_to_the_trainer,
+        generator=torch.Generator(),  # or it would draw from the model's random stream
+    )
+    for batch in loader:
+        for sample in batch:
+            if isinstance(sample, InputError):
+                raise sample
+        yield batch
+
+
+def _leave_signals_to_the_trainer(_worker: int) -> None:
+    """Ctrl-C and SIGTERM reach the whole process group, but the trainer must finish its step."""
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)

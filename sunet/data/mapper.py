@@ -1,0 +1,88 @@
+"""From a record to the model's input: boxes, masks and semantic labels from panoptic labels."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from detectron2.config import CfgNode, configurable
+from detectron2.data import DatasetMapper
+from detectron2.data import transforms as T
+from detectron2.structures import Boxes, Instances
+
+from sunet.data.augmentation import build_augmentations
+from sunet.data.masks import SegmentMasks
+from sunet.data.records import Record, read_truth
+from sunet.formats import ids_to_rgb, rgb_to_ids
+from sunet.joint_labels import find_channels
+from sunet.labels import LabelSpace
+from sunet.pictures import read_picture
+from sunet.segments import Panoptic, Runs
+
+
+class PanopticMapper(DatasetMapper):
+    """Maps the records of one data set.
+
+    Every sample has "image", (3, H, W) uint8, and the picture's own "height" and "width". For
+    training it has "instances" and (H, W) "sem_seg" too, and for evaluation "truth", a `Panoptic`.
+
+    Args:
+        labels: the data set's classes. Without them, only `network_input` works.
+        model_labels: the classes to train, if they are not the data set's own.
+    """
+
+    @configurable
+    def __init__(
+        self,
+        is_train: bool,
+        *,
+        augmentations: list[T.Augmentation],
+        image_format: str,
+        labels: LabelSpace | None = None,
+        model_labels: LabelSpace | None = None,
+        ignore_value: int = -1,
+    ) -> None:
+        super().__init__(is_train, augmentations=augmentations, image_format=image_format)
+        self.labels = labels or LabelSpace([])
+        model_labels = model_labels or self.labels
+        self.channels: Mapping[int, int] = find_channels(model_labels, self.labels)
+        self.num_stuff = len(model_labels.stuff)
+        self.ignore_value = ignore_value
+
+    @classmethod
+    def from_config(cls, cfg: CfgNode, is_train: bool = True) -> dict[str, Any]:
+        return {
+            "is_train": is_train,
+            "augmentations": build_augmentations(cfg, is_train),
+            "image_format": cfg.INPUT.FORMAT,
+            "ignore_value": cfg.MODEL.SEM_SEG_HEAD.IGNORE_VALUE,
+        }
+
+    def __call__(self, record: Record) -> dict[str, Any]:
+        picture = read_picture(record["file_name"])
+        truth = read_truth(record, self.labels, picture)
+        sample, transforms = self.network_input(picture)
+        extra = self._targets(truth, transforms) if self.is_train else {"truth": truth}
+        return {**record, **sample, **extra}
+
+    def network_input(self, picture: np.ndarray) -> tuple[dict[str, Any], T.Transform]:
+        """(H, W, 3) RGB -> the model's input, and the transforms that were applied."""
+        augmented = T.AugInput(picture)
+        transforms = self.augmentations(augmented)
+        pixels = augmented.image[:, :, ::-1] if self.image_format == "BGR" else augmented.image
+        image = torch.from_numpy(pixels.copy()).permute(2, 0, 1)
+        return {"image": image, "height": picture.shape[0], "width": picture.shape[1]}, transforms
+
+    def _targets(self, truth: Panoptic, transforms: T.Transform) -> dict[str, Any]:
+        """All targets come from one transformed id map, so they cannot drift apart."""
+        ids = rgb_to_ids(np.ascontiguousarray(transforms.apply_segmentation(ids_to_rgb(truth.ids))))
+        runs = Runs(ids)
+        channel_of = truth.channels(self.channels)
+        channels = np.array([channel_of.get(id, self.ignore_value) for id in runs.ids.tolist()])
+        objects = np.isin(runs.ids, [s.id for s in truth.segments if s.isthing and not s.iscrowd])
+
+        instances = Instances(ids.shape)
+        instances.gt_boxes = Boxes(torch.from_numpy(runs.boxes[objects]))
+        instances.gt_classes = torch.from_numpy(channels[objects] - self.num_stuff)
+        instances.gt_masks = SegmentMasks(torch.from_numpy(ids), torch.from_numpy(runs.ids[objects]))
+        return {"instances": instances, "sem_seg": torch.from_numpy(runs.paint(channels))}

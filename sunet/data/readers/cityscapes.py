@@ -1,0 +1,93 @@
+"""Cityscapes as downloaded, and KITTI, which uses its classes."""
+
+from pathlib import Path
+
+import numpy as np
+from cityscapesscripts.helpers.labels import labels as official_labels
+
+from sunet.data.records import Dataset, ReadOptions, Record, make_record
+from sunet.errors import InputError
+from sunet.labels import LabelSpace
+from sunet.pictures import find_files, open_image
+from sunet.segments import Meaning, Panoptic
+from sunet.standard_labels import CITYSCAPES
+
+LAST_LABEL = max(label.id for label in official_labels)
+
+
+def read_cityscapes(path: Path, options: ReadOptions) -> Dataset | None:
+    """`path` is the folder with leftImg8bit/ and gtFine/, or a split's folder in either."""
+    if path.parent.name in ("leftImg8bit", "gtFine") and path.is_dir():
+        root, split = path.parent.parent, path.name
+    elif (path / "leftImg8bit").is_dir() or (path / "gtFine").is_dir():
+        root, split = path, options.split
+    else:
+        return None
+    pictures = options.images or root / "leftImg8bit" / split
+    if not pictures.is_dir():
+        raise InputError(f"{pictures}: no such folder. Unpack leftImg8bit there, or give --images")
+    # The test split's label files mark only the ego vehicle and the image border.
+    labelled = split != "test" and (root / "gtFine" / split).is_dir()
+    records = []
+    for picture in find_files(pictures):
+        frame = picture.stem.removesuffix("_leftImg8bit")
+        city = root / "gtFine" / split / picture.parent.name
+        label_file = city / f"{frame}_gtFine_instanceIds.png" if labelled else None
+        records.append(
+            make_record(picture, picture.stem, label_file, _decode_cityscapes, image_id=frame)
+        )
+    return Dataset(str(path), "cityscapes", CITYSCAPES, records)
+
+
+def read_kitti(path: Path, options: ReadOptions) -> Dataset | None:
+    """`path` holds image_2/ and, if labelled, instance/; or it holds such a folder per split."""
+    splits = ("train", "training") if options.split == "train" else (options.split, "training")
+    for folder in (path, *(path / split for split in splits)):
+        labelled = (folder / "instance").is_dir()
+        if (folder / "image_2").is_dir() or (labelled and options.images):
+            records = [
+                make_record(
+                    picture,
+                    picture.stem,
+                    folder / "instance" / f"{picture.stem}.png" if labelled else None,
+                    _decode_kitti,
+                )
+                for picture in find_files(options.images or folder / "image_2")
+            ]
+            return Dataset(str(path), "kitti", CITYSCAPES, records)
+    return None
+
+
+def read_codes(record: Record) -> np.ndarray:
+    """(H, W) values of a record's 16-bit label PNG."""
+    with open_image(str(record["pan_seg_file_name"])) as image:
+        if image.mode not in ("I", "I;16", "L"):
+            raise InputError(f"expected a 16-bit grey PNG, not {image.mode}. Restore the original")
+        return np.asarray(image)
+
+
+def _decode_cityscapes(record: Record, labels: LabelSpace) -> Panoptic:
+    """A value is label × 1000 + instance, or the bare label for stuff and crowds."""
+    return Panoptic.from_codes(
+        read_codes(record), lambda v: _segment(*((v // 1000, v % 1000) if v >= 1000 else (v, None)))
+    )
+
+
+def _decode_kitti(record: Record, labels: LabelSpace) -> Panoptic:
+    """A value is label × 256 + instance, with instance 0 for crowds."""
+    codes = read_codes(record)
+    if codes.dtype == np.uint8:
+        raise InputError("has 8 bits where KITTI's instance labels have 16. Restore the original")
+    return Panoptic.from_codes(codes, lambda v: _segment(v // 256, v % 256 or None))
+
+
+def _segment(label: int, instance: int | None) -> tuple[int, Meaning] | None:
+    """Ids as in Cityscapes' own panoptic files. Instance numbers on stuff are dropped."""
+    category = CITYSCAPES.by_id.get(label)
+    if category is None:
+        if label > LAST_LABEL and label != 65:  # the licence plate, -1, wraps round to 65,535
+            raise InputError(f"{label} is no Cityscapes label. Restore the original file")
+        return None
+    if category.isthing and instance is not None:
+        return label * 1000 + instance, Meaning(category)
+    return label, Meaning(category, iscrowd=category.isthing)

@@ -1,0 +1,1 @@
+"""Training and evaluation runs: start-up checks, solver, trainer, processes."""

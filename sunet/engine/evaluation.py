@@ -1,0 +1,79 @@
+"""Evaluating a model on data sets, for the trainer and for both commands."""
+
+import logging
+import statistics
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from detectron2.evaluation import DatasetEvaluators, inference_on_dataset, print_csv_format
+from detectron2.utils import comm
+from tqdm import tqdm
+
+from sunet.data.loaders import EvaluationBatches
+from sunet.data.records import Dataset
+from sunet.evaluation.evaluators import PanopticQualityEvaluator, Results, SemanticIoUEvaluator
+from sunet.evaluation.mask_ap import mask_ap_evaluator
+from sunet.evaluation.tables import format_results, format_score, format_table, without_nan
+from sunet.formats import write_json
+from sunet.inference.trained_model import TrainedModel
+
+logger = logging.getLogger(__name__)
+
+
+def evaluate_all(
+    model: TrainedModel, datasets: Sequence[Dataset], out: Path | None = None
+) -> dict[str, Any]:
+    """Results by data set name or, as in Detectron2, the bare results if there is only one."""
+    if len(datasets) == 1:
+        return evaluate(model, datasets[0], out)
+    return {
+        dataset.name: evaluate(model, dataset, out and out / f"{n}_{Path(dataset.name).stem}")
+        for n, dataset in enumerate(datasets, 1)
+    }
+
+
+def evaluate(model: TrainedModel, dataset: Dataset, out: Path | None = None) -> Results:
+    """Score in the data set's own classes, log the tables, and write the results under `out`."""
+    view = model.view_for(dataset.labels, dataset.name)
+    seconds = []
+
+    def run(samples: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        start = time.perf_counter()
+        outputs = model(samples, "compact", view)  # ends by reading from the device
+        seconds.append(time.perf_counter() - start)
+        return outputs
+
+    evaluators = DatasetEvaluators(
+        [PanopticQualityEvaluator(dataset), mask_ap_evaluator(dataset), SemanticIoUEvaluator(dataset)]
+    )
+    batches = EvaluationBatches(model.cfg, dataset)
+    if len(batches):
+        quiet = None if comm.is_main_process() else True
+        progress = tqdm(batches, "Evaluating", unit="image", leave=False, disable=quiet)
+        results = inference_on_dataset(run, progress, evaluators)
+    else:  # there are fewer images than processes
+        results = evaluators.evaluate()
+    if not comm.is_main_process():
+        return {}
+
+    cost = {"ms_per_image": 1000 * statistics.median(seconds), "parameters": model.parameter_count}
+    print_csv_format(results)
+    logger.info(f"\nResults on {dataset.name} ({len(dataset.records)} images)\n")
+    logger.info(format_results(results))
+    logger.info(f"\n{_paper_row(results, cost, model)}")
+    if out:
+        content = {**results, "model": {**cost, "precision": model.network.precision}}
+        write_json(out / "results.json", without_nan(content), indent=2)
+    return results
+
+
+def _paper_row(results: Results, cost: dict[str, float], model: TrainedModel) -> str:
+    scores = results["panoptic_seg"] | results["segm"] | results["sem_seg"]
+    names = ("PQ", "SQ", "RQ", "PQ_th", "PQ_st", "AP", "mIoU")
+    row = {name: format_score(scores[name]) for name in names}
+    row["Params"] = f"{cost['parameters'] / 1e6:.3f} M"
+    row["Time per image"] = f"{cost['ms_per_image']:.0f} ms"
+    row["Precision"] = f"{model.network.precision} on {model.network.device}"
+    return format_table([list(row.values())], list(row))

@@ -1,0 +1,69 @@
+"""What happens between training steps."""
+
+import datetime
+import logging
+import signal
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from detectron2.engine import HookBase
+from detectron2.utils import comm
+from detectron2.utils.events import EventWriter, get_event_storage
+
+logger = logging.getLogger(__name__)
+
+
+class Stopped(SystemExit):
+    """A signal stopped the run, and it was saved. The exit status is the shell's for that signal."""
+
+
+class SaveOnSignal(HookBase):
+    """On SIGTERM or Ctrl-C, finish the step, save and stop. A second Ctrl-C stops at once."""
+
+    def __init__(self, save: Callable[[], None]) -> None:
+        self.save = save
+        self.received = 0
+        self.previous: dict[int, Any] = {}
+
+    def before_train(self) -> None:
+        if threading.current_thread() is threading.main_thread():
+            self.previous = {n: signal.signal(n, self._note) for n in (signal.SIGINT, signal.SIGTERM)}
+
+    def _note(self, number: int, _frame: Any) -> None:
+        # A launcher passes its own signal on, so among several processes a second one is usual.
+        if self.received == number == signal.SIGINT and comm.get_world_size() == 1:
+            raise KeyboardInterrupt
+        self.received = number
+
+    def after_step(self) -> None:
+        if number := max(comm.all_gather(self.received)):
+            self.save()
+            comm.synchronize()
+            logger.info(f"Stopped and saved after step {self.trainer.iter + 1}; --resume continues")
+            raise Stopped(128 + number)
+
+    def after_train(self) -> None:
+        for number, handler in self.previous.items():
+            signal.signal(number, handler)
+
+
+class ProgressLine(EventWriter):
+    """A short line for the terminal. Every loss is in log.txt, metrics.json and TensorBoard."""
+
+    def __init__(self, steps: int) -> None:
+        self.steps = steps
+        self.last_written = -1
+
+    def write(self) -> None:
+        storage = get_event_storage()
+        histories, done = storage.histories(), storage.iter + 1
+        if done > self.steps or done == self.last_written or "total_loss" not in histories:
+            return
+        self.last_written = done
+        line = f"step {done}/{self.steps}  loss {histories['total_loss'].median(20):.3f}"
+        if "time" in histories:
+            pace = histories["time"].avg(200)
+            left = datetime.timedelta(seconds=round(pace * (self.steps - done)))
+            line += f"  {pace:.2f} s/step  time left {left}"
+        logger.info(line)

@@ -1,0 +1,58 @@
+"""Short messages on the terminal, and everything, Detectron2's too, in a run's log.txt."""
+
+import logging
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TextIO
+
+from detectron2.utils import comm
+from tqdm import tqdm
+
+# iopath is here to keep a harmless traceback of its telemetry off the terminal.
+LOGGERS = ("sunet", "detectron2", "fvcore", "iopath")
+
+
+class _Terminal(logging.Handler):
+    def __init__(self, stream: TextIO) -> None:
+        super().__init__()
+        self.stream = stream
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.name.startswith("sunet") and comm.is_main_process():
+            warning = record.levelno >= logging.WARNING
+            stream = sys.stderr if warning else self.stream
+            tqdm.write(("warning: " if warning else "") + record.getMessage(), stream)
+            stream.flush()
+
+
+@contextmanager
+def log_to_terminal(stream: TextIO) -> Iterator[None]:
+    with _handled_by(_Terminal(stream)):
+        yield
+
+
+@contextmanager
+def log_to_file(folder: str | Path) -> Iterator[None]:
+    Path(folder).mkdir(parents=True, exist_ok=True)
+    name = "log.txt" if comm.is_main_process() else f"log.txt.rank{comm.get_rank()}"
+    handler = logging.FileHandler(Path(folder) / name, encoding="utf-8", errors="backslashreplace")
+    handler.setFormatter(logging.Formatter("[%(asctime)s %(name)s] %(message)s"))
+    with _handled_by(handler):
+        yield
+
+
+@contextmanager
+def _handled_by(handler: logging.Handler) -> Iterator[None]:
+    levels = {logger: logger.level for logger in map(logging.getLogger, LOGGERS)}
+    for logger in levels:
+        logger.addHandler(handler)
+        logger.setLevel(logging.INFO)
+    try:
+        yield
+    finally:
+        for logger, level in levels.items():
+            logger.removeHandler(handler)
+            logger.setLevel(level)
+        handler.close()

@@ -1,0 +1,85 @@
+"""Optimisers and schedules, on Detectron2's solver package."""
+
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from detectron2 import solver
+from detectron2.config import CfgNode
+from detectron2.solver.build import maybe_add_gradient_clipping, reduce_param_groups
+from fvcore.common.param_scheduler import PolynomialDecayParamScheduler
+from torch import nn
+
+from sunet.errors import InputError
+
+
+def build_optimizer(cfg: CfgNode, model: nn.Module) -> torch.optim.Optimizer:
+    """SGD or AdamW over Detectron2's parameter groups, with a rate factor for the backbone.
+
+    `SOLVER.CLIP_GRADIENTS.CLIP_TYPE` may also be "full_model", to clip the norm of all gradients.
+    """
+    settings, clip = cfg.SOLVER, cfg.SOLVER.CLIP_GRADIENTS
+    groups = solver.get_default_optimizer_params(
+        model,
+        base_lr=settings.BASE_LR,
+        weight_decay_norm=settings.WEIGHT_DECAY_NORM,
+        bias_lr_factor=settings.BIAS_LR_FACTOR,
+        weight_decay_bias=settings.WEIGHT_DECAY_BIAS,
+    )
+    pretrained = set(model.get_submodule("backbone.bottom_up").parameters())
+    factors = {True: cfg.SUNET.SOLVER.BACKBONE_LR_FACTOR, False: 1.0}
+    groups = reduce_param_groups(
+        [
+            {**group, "params": [parameter], "lr": group["lr"] * factors[parameter in pretrained]}
+            for group in groups
+            for parameter in group["params"]
+        ]
+    )
+
+    arguments: dict[str, Any] = {"lr": settings.BASE_LR, "weight_decay": settings.WEIGHT_DECAY}
+    kind: Any
+    if cfg.SUNET.SOLVER.OPTIMIZER == "SGD":
+        kind = torch.optim.SGD
+        arguments |= {"momentum": settings.MOMENTUM, "nesterov": settings.NESTEROV}
+    elif cfg.SUNET.SOLVER.OPTIMIZER == "AdamW":
+        kind = torch.optim.AdamW
+    else:
+        raise InputError(f"SUNET.SOLVER.OPTIMIZER is {cfg.SUNET.SOLVER.OPTIMIZER!r}; use SGD or AdamW")
+    if not (clip.ENABLED and clip.CLIP_TYPE == "full_model"):
+        return maybe_add_gradient_clipping(cfg, kind)(groups, fused=True, **arguments)
+
+    def clip_all(*_: Any) -> None:
+        nn.utils.clip_grad_norm_(model.parameters(), clip.CLIP_VALUE, clip.NORM_TYPE)
+
+    optimizer = kind(groups, fused=True, **arguments)
+    optimizer.register_step_pre_hook(clip_all)
+    return optimizer
+
+
+def build_lr_scheduler(cfg: CfgNode, optimizer: torch.optim.Optimizer) -> Any:
+    """Detectron2's schedules, and "WarmupPolyLR"."""
+    settings = cfg.SOLVER
+    if settings.LR_SCHEDULER_NAME != "WarmupPolyLR":
+        return solver.build_lr_scheduler(cfg, optimizer)
+    decay = PolynomialDecayParamScheduler(base_value=1.0, power=cfg.SUNET.SOLVER.POLY_POWER)
+    warmup_length = min(settings.WARMUP_ITERS / settings.MAX_ITER, 0.999)
+    schedule = solver.WarmupParamScheduler(
+        decay, settings.WARMUP_FACTOR, warmup_length, settings.WARMUP_METHOD
+    )
+    return solver.LRMultiplier(optimizer, schedule, settings.MAX_ITER)
+
+
+def rescale_schedule(cfg: CfgNode, steps: int, user_keys: Collection[str]) -> None:
+    """Fit the schedule into `steps`, except for the values that the user set."""
+    settings = cfg.SOLVER
+    if "SOLVER.MAX_ITER" in user_keys and steps != settings.MAX_ITER:
+        raise InputError(f"--steps is {steps} but SOLVER.MAX_ITER is {settings.MAX_ITER}; give one")
+    ratio = steps / settings.MAX_ITER
+    settings.MAX_ITER = steps
+    if "SOLVER.STEPS" not in user_keys:
+        decays = {round(step * ratio) for step in settings.STEPS}
+        settings.STEPS = tuple(sorted(step for step in decays if 0 < step < steps))
+    if "SOLVER.WARMUP_ITERS" not in user_keys:
+        # A short run still needs its first hundred steps to be gentle, or else a fifth of them.
+        useful = max(round(settings.WARMUP_ITERS * ratio), min(100, steps // 5))
+        settings.WARMUP_ITERS = min(settings.WARMUP_ITERS, useful)

@@ -1,0 +1,1 @@
+"""Scores: PQ from arrays, Detectron2 evaluators over it, and reports."""

@@ -1,0 +1,96 @@
+"""Detectron2 evaluators for PQ and mIoU, which count in memory, one image at a time.
+
+Their inputs come from `PanopticMapper`, with the "truth" in them. Their outputs are in the data
+set's own classes, at either the "compact" or the "dense" level of detail.
+"""
+
+from typing import Any, TypeVar
+
+import numpy as np
+from detectron2.evaluation import COCOPanopticEvaluator, DatasetEvaluator
+from detectron2.utils import comm
+
+from sunet.data.catalog import register_dataset
+from sunet.data.records import Dataset
+from sunet.evaluation.pq import Outcome, match_segments, summarize
+from sunet.segments import Panoptic, Runs
+
+Results = dict[str, dict[str, float]]
+Samples = list[dict[str, Any]]
+T = TypeVar("T")
+
+
+def gather(items: list[T]) -> list[T]:
+    """All processes' items, in the data set's order, on the main process; elsewhere nothing."""
+    return [item for share in comm.gather(items) for item in share]
+
+
+class PanopticQualityEvaluator(COCOPanopticEvaluator):
+    """PQ, SQ and RQ without panopticapi or temporary files. It leaves the outputs unchanged.
+
+    Attributes:
+        outcomes: after `evaluate`, what became of each image's segments.
+    """
+
+    def __init__(self, dataset: Dataset) -> None:
+        super().__init__(register_dataset(dataset))
+        self.labels = dataset.labels
+        self.reset()
+
+    def reset(self) -> None:
+        self.outcomes: list[list[Outcome]] = []
+
+    def process(self, inputs: Samples, outputs: Samples) -> None:
+        for sample, output in zip(inputs, outputs):
+            prediction = Panoptic.from_output(output, self.labels)
+            self.outcomes.append(match_segments(sample["truth"], prediction))
+
+    def evaluate(self) -> Results | None:
+        self.outcomes = gather(self.outcomes)
+        if not comm.is_main_process():
+            return None
+        everything = (outcome for image in self.outcomes for outcome in image)
+        return {"panoptic_seg": summarize(everything, self.labels)}
+
+
+class SemanticIoUEvaluator(DatasetEvaluator):
+    """IoU of the semantic branch on labelled pixels.
+
+    mIoU averages the classes that occur in the truth or are predicted on labelled pixels, as
+    Cityscapes does.
+    """
+
+    def __init__(self, dataset: Dataset) -> None:
+        self.labels = dataset.labels
+        self.reset()
+
+    def reset(self) -> None:
+        self.confusion = np.zeros((len(self.labels), len(self.labels)), dtype=np.int64)
+
+    def process(self, inputs: Samples, outputs: Samples) -> None:
+        for sample, output in zip(inputs, outputs):
+            predicted = output.get("sem_seg_labels")
+            predicted = output["sem_seg"].argmax(dim=0) if predicted is None else predicted
+            channel_of = sample["truth"].channels(self.labels.channel)
+            overlaps = sample["truth"].runs.overlaps(Runs(predicted.cpu().numpy()))
+            for (id, predicted_channel), pixels in overlaps.items():
+                if id in channel_of:
+                    self.confusion[channel_of[id], predicted_channel] += pixels
+
+    def evaluate(self) -> Results | None:
+        shares = gather([self.confusion])
+        if not comm.is_main_process():
+            return None
+        confusion = np.sum(shares, axis=0)
+        correct = confusion.diagonal()
+        union = confusion.sum(axis=0) + confusion.sum(axis=1) - correct
+        ious = {
+            f"IoU-{self.labels.unique_name(category)}": float(100 * hits / pixels)
+            for category, hits, pixels in zip(self.labels.categories, correct, union)
+            if pixels
+        }
+        means = {
+            "mIoU": sum(ious.values()) / len(ious) if ious else np.nan,
+            "pACC": float(100 * correct.sum() / max(confusion.sum(), 1)),
+        }
+        return {"sem_seg": means | ious}

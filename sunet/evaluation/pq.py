@@ -1,0 +1,111 @@
+"""Panoptic quality (Kirillov et al., 2019): segments in, counts out."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from sunet.labels import LabelSpace
+from sunet.segments import VOID, Panoptic
+
+
+class Outcome(NamedTuple):
+    """What became of one segment: matched ("tp"), missed ("fn") or falsely predicted ("fp")."""
+
+    kind: Literal["tp", "fn", "fp"]
+    category: int
+    segment: int  # the id of the predicted segment for "fp", and else of the true one
+    area: int  # of that segment
+    iou: float = 0.0
+    mistaken_for: int | None = None  # for "fn": another class predicted on over half of it
+
+
+def match_segments(truth: Panoptic, prediction: Panoptic) -> list[Outcome]:
+    """The official matching, with areas counted from the pixels."""
+    overlaps = truth.runs.overlaps(prediction.runs)
+    true = {segment.id: segment for segment in truth.segments if not segment.iscrowd}
+    predicted = {segment.id: segment for segment in prediction.segments}
+    outcomes = []
+    matched_true, matched_predicted = set(), set()
+    covered: dict[int, dict[int, int]] = defaultdict(lambda: defaultdict(int))
+    for (true_id, predicted_id), shared in overlaps.items():
+        if true_id not in true or predicted_id == VOID:
+            continue
+        t, p = true[true_id], predicted[predicted_id]
+        if t.category != p.category:
+            covered[t.id][p.category] += shared
+            continue
+        iou = shared / (t.area + p.area - shared - overlaps.get((VOID, p.id), 0))
+        if iou > 0.5:
+            outcomes.append(Outcome("tp", t.category, t.id, t.area, iou))
+            matched_true.add(t.id)
+            matched_predicted.add(p.id)
+
+    for t in true.values():
+        if t.id not in matched_true:
+            rival = next((c for c, pixels in covered[t.id].items() if 2 * pixels > t.area), None)
+            outcomes.append(Outcome("fn", t.category, t.id, t.area, mistaken_for=rival))
+
+    # As in the official code, only the last listed crowd of a class excuses predictions.
+    crowds = {segment.category: segment.id for segment in truth.segments if segment.iscrowd}
+    for p in predicted.values():
+        excuses = {VOID, crowds.get(p.category, VOID)}
+        excused = sum(overlaps.get((id, p.id), 0) for id in excuses)
+        if p.id not in matched_predicted and 2 * excused <= p.area:
+            outcomes.append(Outcome("fp", p.category, p.id, p.area))
+    return outcomes
+
+
+@dataclass
+class Tally:
+    """The counts of one class, and its scores from 0 to 100."""
+
+    tp: int = 0
+    fp: int = 0
+    fn: int = 0
+    iou: float = 0.0
+
+    @property
+    def scores(self) -> dict[str, float]:
+        weight = self.tp + (self.fp + self.fn) / 2
+        return {
+            "PQ": 100 * self.iou / weight,
+            "SQ": 100 * self.iou / self.tp if self.tp else 0.0,
+            "RQ": 100 * self.tp / weight,
+        }
+
+
+def tally(outcomes: Iterable[Outcome]) -> dict[int, Tally]:
+    """Counts by category id, for the classes that occur in the truth or the prediction."""
+    tallies: dict[int, Tally] = defaultdict(Tally)
+    for outcome in outcomes:
+        counts = tallies[outcome.category]
+        counts.tp += outcome.kind == "tp"
+        counts.fp += outcome.kind == "fp"
+        counts.fn += outcome.kind == "fn"
+        counts.iou += outcome.iou
+    return dict(tallies)
+
+
+def mean_scores(tallies: Iterable[Tally]) -> dict[str, float]:
+    """PQ, SQ and RQ averaged over classes; NaN if there are none."""
+    scores = [counts.scores for counts in tallies]
+    return {
+        metric: math.fsum(s[metric] for s in scores) / len(scores) if scores else math.nan
+        for metric in ("PQ", "SQ", "RQ")
+    }
+
+
+def summarize(outcomes: Iterable[Outcome], labels: LabelSpace) -> dict[str, float]:
+    """Detectron2's keys, PQ to RQ_st, and "PQ-road" and so on for each class that occurs."""
+    tallies = tally(outcomes)
+    results = {}
+    for suffix, group in (("", labels.categories), ("_th", labels.things), ("_st", labels.stuff)):
+        means = mean_scores(tallies[c.id] for c in group if c.id in tallies)
+        results |= {metric + suffix: value for metric, value in means.items()}
+    for c in labels.categories:
+        if c.id in tallies:
+            name = labels.unique_name(c)
+            results |= {f"{metric}-{name}": v for metric, v in tallies[c.id].scores.items()}
+    return results

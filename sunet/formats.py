@@ -1,0 +1,88 @@
+"""COCO panoptic on disk: id maps as PNGs, segments as JSON."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+import cv2
+import numpy as np
+
+from sunet.errors import InputError
+from sunet.pictures import open_image
+from sunet.segments import Segment
+
+
+def ids_to_rgb(ids: np.ndarray) -> np.ndarray:
+    """(H, W) ids -> (H, W, 3) uint8, with id = R + 256·G + 65536·B."""
+    octets = np.ascontiguousarray(ids, dtype="<i4").view(np.uint8).reshape(*ids.shape, 4)
+    return cv2.cvtColor(octets, cv2.COLOR_RGBA2RGB)
+
+
+def rgb_to_ids(rgb: np.ndarray) -> np.ndarray:
+    """(H, W, 3) uint8 -> (H, W) int32."""
+    ids = cv2.cvtColor(rgb, cv2.COLOR_RGB2RGBA).view("<i4")[..., 0]
+    ids &= 0xFFFFFF
+    return ids
+
+
+def read_id_png(path: str | Path) -> np.ndarray:
+    """(H, W) int32 ids. PNG optimisers may have turned the colours into a palette."""
+    with open_image(path) as image:
+        rgb = image if image.mode == "RGB" else image.convert("RGB")
+        pixels = np.frombuffer(rgb.tobytes("raw", "RGBX"), dtype="<i4")
+        return (pixels & 0xFFFFFF).reshape(image.height, image.width)
+
+
+def write_picture(path: Path, rgb: np.ndarray) -> None:
+    """Save (H, W, 3) uint8 in the format that the suffix names."""
+    if not cv2.haveImageWriter(f"picture{path.suffix}"):
+        raise InputError(f"{path}: unknown picture format; use .png or .jpg")
+    _, encoded = cv2.imencode(path.suffix, cv2.cvtColor(rgb, cv2.COLOR_RGB2BGR))
+    with replacing(path) as file:
+        file.write(encoded.data)
+
+
+def segment_to_json(segment: Segment) -> dict[str, Any]:
+    x0, y0, x1, y1 = segment.box
+    entry: dict[str, Any] = {
+        "id": segment.id,
+        "category_id": segment.category,
+        "iscrowd": int(segment.iscrowd),
+        "bbox": [x0, y0, x1 - x0, y1 - y0],
+        "area": segment.area,
+    }
+    return entry if segment.score is None else {**entry, "score": segment.score}
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except OSError as error:
+        raise InputError(f"{path}: cannot be read ({error.strerror})") from None
+    except UnicodeDecodeError:
+        raise InputError(f"{path}: not UTF-8 text. Save it as UTF-8") from None
+    except json.JSONDecodeError as error:
+        raise InputError(f"{path}: not valid JSON ({error})") from None
+
+
+def write_json(path: Path, content: Any, indent: int | None = None) -> None:
+    with replacing(path) as file:
+        file.write(json.dumps(content, indent=indent).encode())
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[IO[bytes]]:
+    """Open a file that takes the place of `path` only once it is written whole."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        with partial.open("wb") as file:
+            yield file
+        partial.replace(path)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, os.fspath(path)) from None
+    finally:
+        partial.unlink(missing_ok=True)

@@ -1,0 +1,120 @@
+"""A model that is ready to predict, with its config and its classes."""
+
+import copy
+import logging
+from collections.abc import Collection, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from detectron2.config import CfgNode
+from detectron2.modeling import build_model
+from torch import nn
+
+from sunet.checkpoint.loading import load_exactly, match_convention
+from sunet.checkpoint.weights import Weights, read_weights
+from sunet.config import apply_overrides, get_config
+from sunet.data.catalog import open_configured
+from sunet.errors import InputError, name_some
+from sunet.joint_labels import find_channels, join
+from sunet.labels import LabelSpace
+from sunet.layers.folding import bake_norms
+from sunet.modeling.class_view import ClassView
+from sunet.modeling.heads.instance import Float32Linear
+from sunet.modeling.meta_arch import Detail, PanopticRCNN
+from sunet.runtime import PRECISIONS, check_device
+from sunet.standard_labels import CITYSCAPES, COCO
+
+logger = logging.getLogger(__name__)
+
+
+class TrainedModel:
+    """Owns a network with its norms folded and its weights stored in the precision of its work."""
+
+    def __init__(self, network: PanopticRCNN, cfg: CfgNode, labels: LabelSpace) -> None:
+        self.cfg = cfg
+        self.labels = labels
+        self.parameter_count = sum(parameter.numel() for parameter in network.parameters())
+        self.network = network.eval()
+        bake_norms(network)
+        for module in network.requires_grad_(False).modules():
+            dense = isinstance(module, nn.Conv2d | nn.ConvTranspose2d | nn.Linear)
+            if dense and not isinstance(module, Float32Linear):
+                for parameter in module.parameters(recurse=False):
+                    parameter.data = parameter.data.to(PRECISIONS[network.precision])
+
+    @classmethod
+    def snapshot(cls, network: PanopticRCNN, cfg: CfgNode, labels: LabelSpace) -> "TrainedModel":
+        """Of a network that goes on training."""
+        return cls(copy.deepcopy(network), cfg, labels)
+
+    @classmethod
+    def load(
+        cls, checkpoint: str | Path, config: str | Path | None = None, overrides: Sequence[Any] = ()
+    ) -> "TrainedModel":
+        """Our checkpoints bring their config; weights from elsewhere need one."""
+        weights = read_weights(checkpoint)
+        cfg = weights.config if config is None else get_config(config)
+        if cfg is None:
+            raise InputError(f"{checkpoint}: holds no config. Name its model with --config")
+        apply_overrides(cfg, overrides)
+        return cls.from_weights(weights, cfg, overrides[::2])
+
+    @classmethod
+    def from_weights(
+        cls, weights: Weights, cfg: CfgNode, user_keys: Collection[str] = ()
+    ) -> "TrainedModel":
+        check_device(cfg.MODEL.DEVICE)
+        cfg = cfg.clone()
+        labels = weights.labels or _labels_of_training_sets(cfg, weights)
+        set_class_counts(cfg, labels)
+        match_convention(cfg, weights, user_keys, adopt=weights.config is not None)
+        with torch.random.fork_rng(devices=[]):  # leave the caller's random stream as it is
+            network = build_model(cfg)
+        load_exactly(network, weights)
+        return cls(network, cfg, labels)
+
+    def view_for(self, labels: LabelSpace, dataset_name: str) -> ClassView:
+        """Report in a data set's classes, and never predict one that it lacks."""
+        if labels == self.labels:
+            return ClassView()
+        channels = find_channels(self.labels, labels)
+        unknown = [category.name for category in labels.categories if category.id not in channels]
+        if not channels:
+            raise InputError(
+                f"{dataset_name}: the model knows none of its classes ({name_some(unknown)}). "
+                f"It has {name_some(category.name for category in self.labels.categories)}"
+            )
+        if unknown:
+            logger.warning(f"{dataset_name}: the model cannot predict {name_some(unknown)}")
+        first_thing = len(self.labels.stuff)
+        return ClassView(
+            stuff=[channels.get(category.id, -1) for category in labels.stuff],
+            things=[channels.get(c.id, first_thing - 1) - first_thing for c in labels.things],
+        )
+
+    @torch.inference_mode()
+    def __call__(
+        self, samples: list[dict[str, Any]], detail: Detail, view: ClassView | None = None
+    ) -> list[dict[str, Any]]:
+        return self.network.inference(samples, detail=detail, view=view)
+
+
+def set_class_counts(cfg: CfgNode, labels: LabelSpace) -> None:
+    cfg.MODEL.ROI_HEADS.NUM_CLASSES = len(labels.things)
+    cfg.MODEL.SEM_SEG_HEAD.NUM_CLASSES = len(labels)
+
+
+def _labels_of_training_sets(cfg: CfgNode, weights: Weights) -> LabelSpace:
+    """The classes of weights that do not name theirs. Cityscapes and COCO need not be on disk."""
+    if not cfg.DATASETS.TRAIN:
+        raise InputError(f"{weights.source}: names no classes. Set DATASETS.TRAIN to its data set")
+    spaces = []
+    for name in cfg.DATASETS.TRAIN:
+        if name.startswith("cityscapes_fine_panoptic_"):
+            spaces.append(CITYSCAPES)
+        elif name.startswith("coco_2017_"):
+            spaces.append(COCO)
+        else:
+            spaces.append(open_configured(cfg, name, "train").labels)
+    return join(spaces)

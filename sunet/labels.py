@@ -1,0 +1,107 @@
+"""The label space: class names, thing or stuff, and data set ids against training ids."""
+
+import colorsys
+import zlib
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+Color = tuple[int, int, int]
+
+
+@dataclass(frozen=True)
+class Category:
+    """A class as its data set knows it. Things are countable; stuff is not."""
+
+    id: int
+    name: str
+    isthing: bool
+    color: Color
+
+    @classmethod
+    def named(
+        cls, id: int, name: str, isthing: bool, color: Sequence[int] | None = None
+    ) -> "Category":
+        """Without a colour, derive one from the name, so that it is the same in every run."""
+        if color is None:
+            seed = zlib.crc32(name.encode())
+            hue, depth = seed % 360 / 360, seed // 360 % 4 / 10
+            color = [int(255 * c) for c in colorsys.hsv_to_rgb(hue, 0.55 + depth, 1 - depth)]
+        red, green, blue = (int(channel) for channel in color)
+        return cls(id, name, isthing, (red, green, blue))
+
+
+# Where there is no stuff class, a model must still learn where things end. It learns this class on
+# the unlabelled pixels, and predictions of it are void.
+UNLABELLED = Category(-1, "(unlabelled)", isthing=False, color=(0, 0, 0))
+
+
+class LabelSpace:
+    """The S stuff and K thing classes of a data set or a model, each group in order of id.
+
+    A class's position in `categories` is its semantic channel: stuff comes first, so thing class
+    k, as the detector numbers it, is channel S + k.
+    """
+
+    def __init__(self, categories: Iterable[Category]) -> None:
+        ordered = sorted(categories, key=lambda category: (category.isthing, category.id))
+        if all(category.isthing for category in ordered):
+            ordered.insert(0, UNLABELLED)
+        uses = Counter((c.name, c.isthing) for c in ordered)
+        # Classes are matched and reported by name, so namesakes are told apart by their ids.
+        self.categories = tuple(
+            replace(c, name=f"{c.name} ({c.id})") if uses[c.name, c.isthing] > 1 else c
+            for c in ordered
+        )
+        self.stuff = tuple(c for c in self.categories if not c.isthing)
+        self.things = tuple(c for c in self.categories if c.isthing)
+        self.by_id = {c.id: c for c in self.categories}
+        self.channel = {c.id: channel for channel, c in enumerate(self.categories)}
+
+    def __len__(self) -> int:
+        return len(self.categories)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, LabelSpace) and self.categories == other.categories
+
+    def __repr__(self) -> str:
+        return f"LabelSpace({len(self.things)} things, {len(self.stuff)} stuff)"
+
+    def unique_name(self, category: Category) -> str:
+        """The name, marked if this is the stuff class of a name that is a thing too."""
+        shared = not category.isthing and any(c.name == category.name for c in self.things)
+        return f"{category.name} (stuff)" if shared else category.name
+
+    def predicted_category(self, segment_info: dict[str, Any]) -> Category:
+        """The class of one of a model's segments, which numbers things and stuff apart."""
+        group = self.things if segment_info["isthing"] else self.stuff
+        return group[segment_info["category_id"]]
+
+    def to_json(self) -> list[dict[str, Any]]:
+        """The `categories` of a COCO panoptic file."""
+        return [
+            {"id": c.id, "name": c.name, "isthing": int(c.isthing), "color": list(c.color)}
+            for c in sorted(self.categories, key=lambda category: category.id)
+            if c != UNLABELLED
+        ]
+
+    @classmethod
+    def from_json(cls, categories: Iterable[dict[str, Any]]) -> "LabelSpace":
+        return cls(
+            Category.named(
+                int(c["id"]), str(c.get("name", c["id"])), bool(int(c["isthing"])), c.get("color")
+            )
+            for c in categories
+        )
+
+    def metadata(self) -> dict[str, Any]:
+        """Detectron2 metadata for a model's outputs. Its `stuff_*` span all semantic channels."""
+        return {
+            "thing_classes": [c.name for c in self.things],
+            "thing_colors": [list(c.color) for c in self.things],
+            "thing_dataset_id_to_contiguous_id": {c.id: k for k, c in enumerate(self.things)},
+            "stuff_classes": [c.name for c in self.categories],
+            "stuff_colors": [list(c.color) for c in self.categories],
+            "stuff_dataset_id_to_contiguous_id": dict(self.channel),
+        }
