@@ -54,32 +54,58 @@ def build_parser() -> argparse.ArgumentParser:
     add = command("demo", commands.demo, _overrides)
     add("--out", type=Path, default=Path("output/demo"), metavar="DIR", help="default: output/demo")
 
-    add = command("train", commands.train, _overrides, _processes)
+    add = command("train", commands.train, _data, _overrides, _processes)
     add("data", nargs="+", metavar="DATA", help=DATA)
     add("--out", type=Path, required=True, metavar="DIR", help="for checkpoints and logs")
-    add("--val", action="append", metavar="DATA", help="scored at the end; may be repeated")
-    add("--config", default="sunet_R50_finetune", metavar="NAME_OR_FILE", help="default: %(default)s")
+    add("--val", action="append", metavar="DATA", help="default: a held-out tenth of DATA")
+    add("--val-images", type=Path, metavar="DIR", help="--images for the validation set")
+    add(
+        "--config",
+        default="sunet_R50_finetune",
+        metavar="NAME_OR_FILE",
+        help="default: %(default)s",
+    )
     add("--steps", type=_positive, metavar="N", help="fit the schedule into this many steps")
     add("--resume", action="store_true", help="continue from the last checkpoint in DIR, if any")
 
-    add = command("eval", commands.evaluate, _model, _overrides, _processes)
+    add = command("eval", commands.evaluate, _model, _data, _overrides, _processes)
     add("data", metavar="DATA", help=DATA)
-    add("--out", type=Path, metavar="DIR", help="for the results")
+    add("--out", type=Path, metavar="DIR", help="for the report")
 
-    add = command("predict", commands.predict, _model, _overrides)
-    add("inputs", nargs="+", metavar="INPUT", help="pictures, folders, or a data set")
+    add = command("predict", commands.predict, _model, _data, _overrides)
+    add(
+        "inputs",
+        nargs="+",
+        metavar="INPUT",
+        help="pictures, videos, folders, globs, or one data set",
+    )
     add("--out", type=Path, required=True, metavar="DIR", help="for labels and overlays")
 
-    add = command("score", commands.score)
+    add = command("score", commands.score, _data)
     add("truth", metavar="TRUTH", help=DATA)
     add("prediction", type=Path, metavar="PREDICTION", help="a COCO panoptic JSON")
     add("--json", action="store_true", help="print the scores as one JSON object")
+    add("--out", type=Path, metavar="DIR", help="for the report")
+
+    add = command("check", commands.check, _data)
+    add("data", metavar="DATA", help=DATA)
+    add("--out", type=Path, metavar="DIR", help="for the labels drawn over the pictures")
     return parser
 
 
 def _model(add: Callable[..., Any]) -> None:
     add("checkpoint", metavar="CHECKPOINT", help="such as DIR/model_final.pth")
     add("--config", metavar="NAME_OR_FILE", help="for weights that hold no config")
+
+
+def _data(add: Callable[..., Any]) -> None:
+    add(
+        "--stuff",
+        type=_names,
+        metavar="NAME,...",
+        help="the stuff classes, if the files do not say",
+    )
+    add("--images", type=Path, metavar="DIR", help="the pictures, if the layout does not say where")
 
 
 def _overrides(add: Callable[..., Any]) -> None:
@@ -89,6 +115,10 @@ def _overrides(add: Callable[..., Any]) -> None:
 
 def _processes(add: Callable[..., Any]) -> None:
     add("--num-gpus", type=_positive, default=1, metavar="N", help="or CPU processes, without GPUs")
+
+
+def _names(text: str) -> tuple[str, ...]:
+    return tuple(name.strip() for name in text.split(",") if name.strip())
 
 
 def _positive(text: str) -> int:
@@ -104,7 +134,9 @@ def _start(command: Command, args: argparse.Namespace) -> None:
     cluster = Cluster(args.num_gpus)
     if "num_machines" in args:
         cluster = Cluster(args.num_gpus, args.num_machines, args.machine_rank, args.dist_url)
-    device = dict(zip(args.overrides[::2], args.overrides[1::2])).get("MODEL.DEVICE", default_device())
+    device = dict(zip(args.overrides[::2], args.overrides[1::2])).get(
+        "MODEL.DEVICE", default_device()
+    )
     try:
         launch(job, cluster, on_gpu=device.startswith("cuda"))
     except InputError as error:
@@ -123,7 +155,11 @@ def _run(command: Command, args: argparse.Namespace) -> None:
         except InputError as error:
             sys.exit(f"error: {error}")
         except OSError as error:
-            sys.exit(f"error: {error.filename}: {error.strerror}" if error.filename else f"error: {error}")
+            sys.exit(
+                f"error: {error.filename}: {error.strerror}"
+                if error.filename
+                else f"error: {error}"
+            )
         except FloatingPointError as error:
             cause = str(error).splitlines()[0]
             sys.exit(f"error: {cause} Saved checkpoints are intact; try a lower SOLVER.BASE_LR")

@@ -7,7 +7,12 @@ from pathlib import Path
 
 from sunet.checkpoint.weights import read_weights
 from sunet.config import get_config
-from sunet.data.catalog import open_configured, open_dataset
+from sunet.data.catalog import open_dataset
+from sunet.data.checks import labelled_part
+from sunet.data.records import ReadOptions
+from sunet.data.splits import check_stuff_names, open_test_sets
+from sunet.data.survey import survey
+from sunet.demo.run import run_demo
 from sunet.engine import trainer
 from sunet.engine.evaluation import evaluate_all
 from sunet.engine.logs import log_to_file
@@ -15,15 +20,22 @@ from sunet.engine.run_folder import RunFolder
 from sunet.engine.solver import rescale_schedule
 from sunet.errors import InputError
 from sunet.evaluation.pq import summarize
+from sunet.evaluation.report import write_report
 from sunet.evaluation.scoring import Comparison
 from sunet.evaluation.tables import format_results, without_nan
+from sunet.inference.batch import predict_files
+from sunet.inference.predictor import Predictor
 from sunet.inference.trained_model import TrainedModel
+from sunet.labels import LabelSpace
 
 logger = logging.getLogger(__name__)
+
+DEFAULT_HOLDOUT = 0.1
 
 
 def demo(args: Namespace) -> None:
     """Train and score a small SUNet on generated street scenes."""
+    run_demo(args.out, args.overrides)
 
 
 def train(args: Namespace) -> None:
@@ -33,6 +45,14 @@ def train(args: Namespace) -> None:
     cfg.DATASETS.TRAIN = tuple(args.data)
     if args.val or "DATASETS.TEST" not in user_keys:
         cfg.DATASETS.TEST = tuple(args.val or ())
+    data = cfg.SUNET.DATA
+    data.STUFF = data.STUFF if args.stuff is None else list(args.stuff)
+    data.IMAGES, data.VAL_IMAGES = (
+        str(args.images or data.IMAGES),
+        str(args.val_images or data.VAL_IMAGES),
+    )
+    if "SUNET.DATA.HOLDOUT" not in user_keys:
+        data.HOLDOUT = data.HOLDOUT or DEFAULT_HOLDOUT
     if args.steps:
         rescale_schedule(cfg, args.steps, user_keys)
     trainer.train(cfg, args.resume, user_keys)
@@ -40,21 +60,35 @@ def train(args: Namespace) -> None:
 
 def evaluate(args: Namespace) -> None:
     """Score a checkpoint on a data set: PQ, mask AP and mIoU."""
-    dataset = open_dataset(args.data)
     model = TrainedModel.load(args.checkpoint, args.config, args.overrides)
+    dataset = labelled_part(open_dataset(args.data, _read_options(args, known=model.labels)))
     evaluate_all(model, [dataset], args.out)
 
 
 def predict(args: Namespace) -> None:
-    """Label pictures."""
+    """Label pictures and videos."""
+    predictor = Predictor(args.checkpoint, args.overrides, config=args.config)
+    predict_files(predictor, args.inputs, args.out, _read_options(args, known=predictor.labels))
 
 
 def score(args: Namespace) -> None:
     """Compute PQ of any model's COCO panoptic output."""
-    comparison = Comparison(open_dataset(args.truth), args.prediction)
-    outcomes = comparison.outcomes()
-    scores = summarize((o for image in outcomes for o in image), comparison.truth.labels)
-    print(json.dumps(without_nan(scores)) if args.json else format_results({"panoptic_seg": scores}))
+    comparison = Comparison(args.truth, args.prediction, _read_options(args))
+    truth, outcomes = comparison.truth, comparison.outcomes()
+    scores = summarize((outcome for image in outcomes for outcome in image), truth.labels)
+    results = {"panoptic_seg": scores}
+    print(json.dumps(without_nan(scores)) if args.json else format_results(results))
+    if args.out:
+        page = write_report(args.out, truth, outcomes, lambda n: comparison.read(n)[1], results)
+        logger.info(f"\nReport: {page}")
+
+
+def check(args: Namespace) -> None:
+    """Find every problem in a data set, and show what it holds."""
+    options = _read_options(args, split="train")
+    dataset = open_dataset(args.data, options)
+    check_stuff_names([dataset], options)
+    survey(dataset, args.out)
 
 
 def train_net(args: Namespace) -> None:
@@ -69,6 +103,12 @@ def train_net(args: Namespace) -> None:
     if not cfg.DATASETS.TEST:
         raise InputError("DATASETS.TEST is empty: there is nothing to evaluate on")
     model = TrainedModel.from_weights(weights or read_weights(cfg.MODEL.WEIGHTS), cfg, user_keys)
-    datasets = [open_configured(cfg, name, "val") for name in cfg.DATASETS.TEST]
+    datasets = open_test_sets(cfg, model.labels)
     with log_to_file(cfg.OUTPUT_DIR):
         evaluate_all(model, datasets, Path(cfg.OUTPUT_DIR) / "inference")
+
+
+def _read_options(
+    args: Namespace, split: str = "val", known: LabelSpace | None = None
+) -> ReadOptions:
+    return ReadOptions(split, args.images, args.stuff, known)

@@ -1,6 +1,7 @@
 """Config keys, all under `SUNET`, and the shipped config files."""
 
 from collections.abc import Iterator, Sequence
+from os import PathLike
 from pathlib import Path
 from typing import IO, Any
 
@@ -12,7 +13,9 @@ from sunet.runtime import default_device, default_workers
 
 _PACKAGE = Path(__file__).parent
 # Inside the package when installed from a wheel, and beside it in a checkout.
-CONFIG_DIR = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+CONFIG_DIR = (
+    _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+)
 
 
 def add_sunet_config(cfg: CfgNode) -> None:
@@ -56,6 +59,13 @@ def add_sunet_config(cfg: CfgNode) -> None:
     # At 1.0 there is no unknown channel.
     node.FUSION.KEEP_FRACTION = 0.7
 
+    # What a data set's files cannot say; the commands' --stuff, --images and --val-images.
+    node.DATA = CfgNode()
+    node.DATA.STUFF = None  # a list of class names
+    node.DATA.IMAGES = ""
+    node.DATA.VAL_IMAGES = ""
+    node.DATA.HOLDOUT = 0.0  # share of each training set to validate on if DATASETS.TEST is empty
+
     node.SOLVER = CfgNode()
     node.SOLVER.OPTIMIZER = "SGD"  # or "AdamW"
     node.SOLVER.BACKBONE_LR_FACTOR = 1.0  # for the pretrained network under the neck
@@ -65,7 +75,7 @@ def add_sunet_config(cfg: CfgNode) -> None:
     node.NEEDS_WEIGHTS = ""  # what MODEL.WEIGHTS must be, for a recipe that has no default
 
 
-def get_config(name_or_file: str | Path, overrides: Sequence[Any] = ()) -> CfgNode:
+def get_config(name_or_file: str | PathLike, overrides: Sequence[Any] = ()) -> CfgNode:
     """A shipped config by name, or any config file, with `[KEY, VALUE, ...]` applied on top."""
     cfg = _defaults()
     path = _find_config(str(name_or_file))

@@ -14,6 +14,16 @@ from sunet.errors import InputError
 from sunet.pictures import open_image
 from sunet.segments import Segment
 
+# How our prediction files begin. Any other JSON at the same path may be someone's labels.
+OPENING = b'{"info": {"description": "Predicted by sunet"}, "annotations": ['
+
+
+def is_prediction_file(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return file.read(len(OPENING)) == OPENING
+
 
 def ids_to_rgb(ids: np.ndarray) -> np.ndarray:
     """(H, W) ids -> (H, W, 3) uint8, with id = R + 256·G + 65536·B."""

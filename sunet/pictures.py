@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from os import PathLike
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
@@ -25,10 +26,10 @@ def check_pixel_limit(height: int, width: int, source: object) -> None:
 
 
 @contextmanager
-def open_image(path: str | PathLike) -> Iterator[Image.Image]:
+def open_image(path: str | PathLike, content: IO[bytes] | None = None) -> Iterator[Image.Image]:
     """`Image.open`, with errors that name the file. Size is checked before anything is decoded."""
     try:
-        with Image.open(path) as image:
+        with Image.open(content or path) as image:
             check_pixel_limit(image.height, image.width, path)
             yield image
     except Image.DecompressionBombError:

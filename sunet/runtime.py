@@ -4,7 +4,7 @@ import ctypes
 import os
 import platform
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
@@ -68,7 +68,7 @@ def keep_freed_memory() -> None:
 
 def map_in_threads(
     function: Callable[[Item], Result], items: Iterable[Item], threads: int | None = None
-) -> Iterator[Result]:
+) -> Generator[Result, None, None]:
     """`map` in order on a thread pool that runs only a few items ahead, so memory stays steady."""
     threads = threads or min(core_count(), 16)
     with ThreadPoolExecutor(threads) as pool:

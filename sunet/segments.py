@@ -1,11 +1,12 @@
 """A panoptic segmentation: one id per pixel, and what each id stands for."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
+from PIL import Image
 
 from sunet.errors import InputError, name_some
 from sunet.labels import UNLABELLED, Category, LabelSpace
@@ -93,6 +94,30 @@ class Segment:
     area: int
 
 
+def check_segment_limit(count: int) -> None:
+    if count > MAX_SEGMENTS:
+        raise InputError(
+            f"{count:,} segments are over the limit of {MAX_SEGMENTS:,} in one image. Cut it into tiles"
+        )
+
+
+def id_mismatches(runs: Runs, listed: Iterable[int]) -> list[str]:
+    """What is wrong, if the ids in a map are not the listed ones."""
+    found, listed = set(runs.ids.tolist()) - {VOID}, set(listed) - {VOID}
+    faults = []
+    if unlisted := sorted(found - listed):
+        faults.append(
+            f"id {name_some(unlisted)} is in the PNG but not in the JSON's segments_info. "
+            "List it, or paint it black; label PNGs must not be resized or saved lossily"
+        )
+    if absent := sorted(listed - found):
+        faults.append(
+            f"id {name_some(absent)} is in the JSON's segments_info but not in the PNG. "
+            "Remove the entry, or export the labels again"
+        )
+    return faults
+
+
 class Panoptic:
     """One image's segments, true or predicted.
 
@@ -101,22 +126,15 @@ class Panoptic:
         segments: one entry for each other id in the map, and no more.
     """
 
-    def __init__(self, ids: np.ndarray, meanings: Mapping[int, Meaning]) -> None:
-        if len(meanings) > MAX_SEGMENTS:
-            raise InputError(f"{len(meanings):,} segments are over the limit of {MAX_SEGMENTS:,}")
+    def __init__(
+        self, ids: np.ndarray, meanings: Mapping[int, Meaning], runs: Runs | None = None
+    ) -> None:
+        check_segment_limit(len(meanings))
         self.ids = ids
-        self.runs = Runs(ids)
-        found = {id: position for position, id in enumerate(self.runs.ids.tolist()) if id != VOID}
-        if unlisted := sorted(found.keys() - meanings.keys()):
-            raise InputError(
-                f"id {name_some(unlisted)} is in the PNG but not in the JSON's segments_info. "
-                "List it, or paint it black; label PNGs must not be resized or saved lossily"
-            )
-        if absent := sorted(meanings.keys() - found.keys()):
-            raise InputError(
-                f"id {name_some(absent)} is in the JSON's segments_info but not in the PNG. "
-                "Remove the entry, or export the labels again"
-            )
+        self.runs = runs or Runs(ids)
+        if faults := id_mismatches(self.runs, meanings):
+            raise InputError("\n".join(faults))
+        found = {id: position for position, id in enumerate(self.runs.ids.tolist())}
         boxes, areas = self.runs.boxes.tolist(), self.runs.areas.tolist()
         self.segments = [
             Segment(
@@ -148,6 +166,14 @@ class Panoptic:
         decoded = [decode(code) for code in runs.ids.tolist()]
         ids = np.array([VOID if entry is None else entry[0] for entry in decoded], dtype=np.int32)
         return cls(runs.paint(ids), dict(entry for entry in decoded if entry is not None))
+
+    def resized(self, size: tuple[int, int], labels: LabelSpace) -> "Panoptic":
+        """At another height and width, for drawing. Segments that vanish are dropped."""
+        ids = np.asarray(Image.fromarray(self.ids).resize(size[::-1], Image.Resampling.NEAREST))
+        meanings = {
+            s.id: Meaning(labels.by_id[s.category], s.iscrowd, s.score) for s in self.segments
+        }
+        return self.from_codes(ids, lambda id: None if id == VOID else (id, meanings[id]))
 
     def paint(self, values: Mapping[int, Any], default: Any, dtype: Any) -> np.ndarray:
         """(H, W, ...) each pixel's entry in `values`, by segment id, or else `default`."""

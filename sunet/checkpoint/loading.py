@@ -46,7 +46,9 @@ def warm_start(model: nn.Module, weights: Weights) -> None:
         logger.info(f"Not used from the file: {_modules(unused)}")
 
 
-def match_convention(cfg: CfgNode, weights: Weights, user_keys: Collection[str], adopt: bool) -> None:
+def match_convention(
+    cfg: CfgNode, weights: Weights, user_keys: Collection[str], adopt: bool
+) -> None:
     """Make sure that the config prepares its input as the weights expect.
 
     With `adopt`, a stock setting gives way to the weights. Any other mismatch is an error if the
@@ -63,7 +65,9 @@ def match_convention(cfg: CfgNode, weights: Weights, user_keys: Collection[str],
     elif weights.convention:
         raise InputError(f"{weights.source}: these weights need {settings}, but the config differs")
     else:
-        logger.warning(f"{weights.source}: these weights seem to need {settings}; the config differs")
+        logger.warning(
+            f"{weights.source}: these weights seem to need {settings}; the config differs"
+        )
 
 
 def _load_what_fits(model: nn.Module, weights: Weights) -> tuple[list[str], list[str]]:

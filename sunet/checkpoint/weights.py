@@ -3,6 +3,7 @@
 import pickle
 import re
 from dataclasses import dataclass, field
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
@@ -51,7 +52,7 @@ def checkpoint_content(model: nn.Module, cfg: CfgNode, labels: LabelSpace) -> di
     }
 
 
-def read_weights(source: str | Path) -> Weights:
+def read_weights(source: str | PathLike) -> Weights:
     """`timm/NAME` from Hugging Face, or a file or URL that Detectron2 loads, or safetensors."""
     source = str(source)
     if re.fullmatch(r"timm/[\w.-]+", source) and not Path(source).exists():

@@ -6,16 +6,17 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-from detectron2.config import CfgNode
 from detectron2.data import DatasetCatalog, MetadataCatalog
 
 from sunet.data.readers.cityscapes import read_cityscapes, read_kitti
+from sunet.data.readers.coco_instances import read_coco_instances
 from sunet.data.readers.coco_panoptic import read_coco_panoptic
+from sunet.data.readers.labelme import read_labelme
 from sunet.data.records import Dataset, ReadOptions
 from sunet.errors import InputError, name_some
-from sunet.formats import read_json
-from sunet.labels import LabelSpace
+from sunet.formats import is_prediction_file, read_json
 
 FOLDER_READERS: list[Callable[[Path, ReadOptions], Dataset | None]] = [read_cityscapes, read_kitti]
 
@@ -24,18 +25,13 @@ def open_dataset(name: str, options: ReadOptions | None = None) -> Dataset:
     dataset = find_dataset(name, options or ReadOptions())
     if dataset is None:
         raise InputError(
-            f"{name}: not a data set. Expected a COCO JSON, or a folder of Cityscapes, KITTI or COCO"
+            f"{name}: not a data set. Expected a COCO JSON, or a folder in a layout of docs/data.md"
             if Path(name).exists()
             else f"{name}: no such file, folder or registered data set"
         )
-    if not dataset.records:
+    if not dataset.records and not dataset.problems:
         raise InputError(f"{name}: the data set has no images")
     return dataset
-
-
-def open_configured(cfg: CfgNode, name: str, split: str) -> Dataset:
-    """Open an entry of `DATASETS.TRAIN` or `DATASETS.TEST`."""
-    return open_dataset(name, ReadOptions(split))
 
 
 def find_dataset(name: str, options: ReadOptions) -> Dataset | None:
@@ -66,28 +62,44 @@ def register_dataset(dataset: Dataset) -> str:
     return name
 
 
-def read_json_dataset(
-    path: Path,
-    options: ReadOptions,
-    labels: LabelSpace | None = None,
-    png_folder: Path | None = None,
-) -> Dataset:
+def read_json_dataset(path: Path, options: ReadOptions, png_folder: Path | None = None) -> Dataset:
+    """A COCO panoptic or instances file."""
+    with parsed_coco(path) as (content, is_panoptic):
+        if is_panoptic:
+            return read_coco_panoptic(path, content, options, png_folder=png_folder)
+        return read_coco_instances(path, content, options)
+
+
+@contextmanager
+def parsed_coco(path: Path) -> Iterator[tuple[dict[str, Any], bool]]:
+    """The file's content, and whether it is panoptic. Malformed entries raise `InputError`."""
     with _garbage_collector_paused():
         content = read_json(path)
+        if isinstance(content, dict) and "shapes" in content:
+            raise InputError(f"{path}: one labelme file, not a data set. Give its folder")
+        if not isinstance(content, dict) or not {"images", "annotations"} & content.keys():
+            kind = (
+                "a bare list, such as detection results" if isinstance(content, list) else "a JSON"
+            )
+            raise InputError(
+                f"{path}: {kind} with no `images`, `annotations` or segments; not COCO"
+            )
         try:
-            if not isinstance(content, dict) or not {"images", "annotations"} & content.keys():
-                raise InputError(f"{path}: not a COCO file: it has no `images` or `annotations`")
-            first = (content.get("annotations") or [{"segments_info": []}])[0]
-            if "segments_info" in first:
-                return read_coco_panoptic(path, content, options, labels, png_folder)
-            kind = "an instances JSON" if "segmentation" in first else "a JSON with no segments"
-            raise InputError(f"{path}: {kind}, where a panoptic one is expected")
+            annotations = content.get("annotations") or []
+            is_panoptic = not annotations or any("segments_info" in a for a in annotations)
+            if not is_panoptic and not any(a.get("segmentation") for a in annotations):
+                raise InputError(
+                    f"{path}: has no segments, only boxes or captions. Export polygons or masks"
+                )
+            yield content, is_panoptic
         except InputError:
             raise
         except KeyError as error:
             raise InputError(f"{path}: an entry lacks the field {error}. Add it") from None
         except (TypeError, ValueError, AttributeError) as error:
-            raise InputError(f"{path}: a field is not of the type that COCO has ({error})") from None
+            raise InputError(
+                f"{path}: a field is not of the type that COCO has ({error})"
+            ) from None
 
 
 def _read_folder(folder: Path, options: ReadOptions) -> Dataset | None:
@@ -100,13 +112,15 @@ def _read_folder(folder: Path, options: ReadOptions) -> Dataset | None:
         file
         for place in (folder, folder / "annotations")
         for file in sorted(place.glob("*.json"))
-        if re.match(r"[^.]*(panoptic|instances|annotations)", file.name)
+        if re.search("panoptic|instances|annotations", file.name)
+        and not file.name.startswith(".")
+        and not is_prediction_file(file)
     ]
     for word in ("panoptic", options.split):
         files = [file for file in files if word in file.name] or files
     if len(files) > 1:
         raise InputError(f"{folder}: holds several label files. Name one: {name_some(files)}")
-    return read_json_dataset(files[0], options) if files else None
+    return read_json_dataset(files[0], options) if files else read_labelme(folder, options)
 
 
 def _read_registered(name: str, options: ReadOptions) -> Dataset:

@@ -37,7 +37,9 @@ def train_batches(
             f"SOLVER.IMS_PER_BATCH is {cfg.SOLVER.IMS_PER_BATCH}, which "
             f"{comm.get_world_size()} processes cannot share equally"
         )
-    mappers = [PanopticMapper(cfg, True, labels=d.labels, model_labels=model_labels) for d in datasets]
+    mappers = [
+        PanopticMapper(cfg, True, labels=d.labels, model_labels=model_labels) for d in datasets
+    ]
     samples = _Samples(datasets, mappers)
     sizes = np.array([(r["height"], r["width"]) for d in datasets for r in d.records])
     seeds = np.random.default_rng([cfg.SEED, comm.get_rank()])
@@ -90,7 +92,9 @@ def _sampler(
         if drop_empty:
             repeats *= torch.tensor([bool(image["annotations"]) for image in images])
     if not repeats.any():
-        raise InputError(f"{datasets[0].name}: no image has an object to train on, only stuff or crowds")
+        raise InputError(
+            f"{datasets[0].name}: no image has an object to train on, only stuff or crowds"
+        )
     if (repeats == 1).all():
         return TrainingSampler(len(repeats), seed=cfg.SEED)
     return RepeatFactorTrainingSampler(repeats, seed=cfg.SEED)

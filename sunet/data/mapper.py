@@ -12,11 +12,10 @@ from detectron2.structures import Boxes, Instances
 
 from sunet.data.augmentation import build_augmentations
 from sunet.data.masks import SegmentMasks
-from sunet.data.records import Record, read_truth
+from sunet.data.records import Record, read_record_picture, read_truth
 from sunet.formats import ids_to_rgb, rgb_to_ids
 from sunet.joint_labels import find_channels
 from sunet.labels import LabelSpace
-from sunet.pictures import read_picture
 from sunet.segments import Panoptic, Runs
 
 
@@ -59,7 +58,7 @@ class PanopticMapper(DatasetMapper):
         }
 
     def __call__(self, record: Record) -> dict[str, Any]:
-        picture = read_picture(record["file_name"])
+        picture = read_record_picture(record)
         truth = read_truth(record, self.labels, picture)
         sample, transforms = self.network_input(picture)
         extra = self._targets(truth, transforms) if self.is_train else {"truth": truth}
@@ -84,5 +83,7 @@ class PanopticMapper(DatasetMapper):
         instances = Instances(ids.shape)
         instances.gt_boxes = Boxes(torch.from_numpy(runs.boxes[objects]))
         instances.gt_classes = torch.from_numpy(channels[objects] - self.num_stuff)
-        instances.gt_masks = SegmentMasks(torch.from_numpy(ids), torch.from_numpy(runs.ids[objects]))
+        instances.gt_masks = SegmentMasks(
+            torch.from_numpy(ids), torch.from_numpy(runs.ids[objects])
+        )
         return {"instances": instances, "sem_seg": torch.from_numpy(runs.paint(channels))}

@@ -1,23 +1,26 @@
 """The one kind of record that every reader produces."""
 
+import base64
+import io
 import unicodedata
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypedDict
 
 import numpy as np
 
-from sunet.errors import InputError, name_some
+from sunet.errors import InputError
+from sunet.formats import read_json
 from sunet.labels import LabelSpace
-from sunet.pictures import picture_size
+from sunet.pictures import open_image, picture_size, read_picture
 from sunet.segments import Panoptic
 
 
 class Record(TypedDict):
     """One image, as a Detectron2 data set dict. No pixels are read until they are needed."""
 
-    file_name: str
+    file_name: str  # the picture, or the labelme file that embeds it
     image_id: int | str
     name: str  # the picture's path within its data set, without the suffix
     height: int  # 0 if neither the label file nor the picture tells
@@ -37,25 +40,19 @@ class ReadOptions:
     Attributes:
         split: the one to take from a folder that holds several.
         images: the folder of pictures, where the layout does not tell.
-        stuff: names of the stuff classes, for formats that do not mark them.
-        stuff_is_hint: `stuff` comes from a model; it yields to the file, and may name more classes.
+        stuff: names of the stuff classes, for files that do not mark them.
+        known: classes of the model or training set at hand, which stand in for `stuff`.
     """
 
     split: str = "val"
     images: Path | None = None
     stuff: tuple[str, ...] | None = None
-    stuff_is_hint: bool = False
+    known: LabelSpace | None = None
 
-    def stuff_among(self, names: Collection[str], source: Path) -> set[str]:
-        """Those of a file's class names that are stuff, however their accents are composed."""
-        spelling = {unicodedata.normalize("NFC", name): name for name in names}
-        wanted = {unicodedata.normalize("NFC", name) for name in self.stuff or ()}
-        if (unknown := sorted(wanted - spelling.keys())) and not self.stuff_is_hint:
-            raise InputError(
-                f"{source}: --stuff names {name_some(unknown)}, but the classes are "
-                f"{name_some(sorted(names), 30)}"
-            )
-        return {spelling[name] for name in wanted & spelling.keys()}
+    def stuff_names(self) -> set[str] | None:
+        if self.stuff is not None:
+            return set(map(composed, self.stuff))
+        return None if self.known is None else {composed(c.name) for c in self.known.stuff}
 
 
 @dataclass(frozen=True)
@@ -65,7 +62,7 @@ class Dataset:
     Attributes:
         name: as the user gave it.
         layout: which reader it came from.
-        problems: faults met while reading, which concern single images.
+        problems: faults met while reading. They are collected so that all can be told at once.
     """
 
     name: str
@@ -74,63 +71,88 @@ class Dataset:
     records: list[Record]
     problems: tuple[str, ...] = ()
 
+    def files(self) -> set[Path]:
+        """Its pictures and label files."""
+        names = {name for r in self.records for name in (r["file_name"], r["pan_seg_file_name"])}
+        return {Path(name) for name in names if name}
+
+
+def composed(name: str) -> str:
+    """One spelling of accented letters, which macOS and others store differently."""
+    return unicodedata.normalize("NFC", name)
+
 
 def make_record(
-    picture: Path,
+    picture: str | Path,
     name: str,
-    label_file: Path | None,
     decode: Decoder,
+    label_file: str | Path | None = None,
     *,
     image_id: int | str | None = None,
-    segments_info: Any = None,
+    height: int | None = None,
+    width: int | None = None,
+    segments_info: Any = (),
 ) -> Record:
+    """Without a stated size, the picture's header is read."""
+    if not (height and width):
+        try:
+            height, width = picture_size(picture)
+        except InputError:  # the checks report it, together with all else that is wrong
+            height, width = 0, 0
     return {
         "file_name": str(picture),
         "image_id": name if image_id is None else image_id,
         "name": name,
-        **stated_or_real_size({}, picture),  # type: ignore[typeddict-item]
+        "height": int(height),
+        "width": int(width),
         "pan_seg_file_name": None if label_file is None else str(label_file),
         "segments_info": segments_info,
         "decode": decode,
     }
 
 
-def stated_or_real_size(entry: dict[str, Any], picture: str | Path) -> dict[str, int]:
-    """Height and width from a JSON entry, or else from the picture's header."""
-    height, width = entry.get("height"), entry.get("width")
-    if not (height and width):
-        try:
-            height, width = picture_size(picture)
-        except InputError:  # the checks report it, together with all else that is wrong
-            height, width = 0, 0
-    return {"height": int(height), "width": int(width)}
+def read_record_picture(record: Record) -> np.ndarray:
+    """(H, W, 3) RGB."""
+    path = record["file_name"]
+    if path != record["pan_seg_file_name"]:
+        return read_picture(path)
+    with open_image(path, embedded(read_json(Path(path))["imageData"])) as image:
+        return read_picture(image)
+
+
+def embedded(text: str) -> io.BytesIO:
+    """A file that labelme stored as base64. Damage shows when it is opened as a picture."""
+    try:
+        return io.BytesIO(base64.b64decode(text))
+    except ValueError:
+        return io.BytesIO()
 
 
 def read_truth(record: Record, labels: LabelSpace, picture: np.ndarray | None = None) -> Panoptic:
     """Decode a record's labels. Given the picture, make sure that the two have one size."""
-    label_file = record["pan_seg_file_name"]
-    if label_file is None:
-        raise InputError(unlabelled(record))
     try:
         truth = record["decode"](record, labels)
     except InputError as error:
-        if str(error).startswith((label_file, record["file_name"])):
-            raise
-        raise InputError(f"{label_file}: {error}") from None
+        raise InputError("\n".join(in_label_file(record, str(error).splitlines()))) from None
     if picture is not None:
         check_same_size(record, truth.ids.shape, picture.shape)
     return truth
 
 
-def unlabelled(record: Record) -> str:
-    return f"{record['file_name']}: has no labels. Label it, or take it out of the data set"
+def in_label_file(record: Record, faults: list[str]) -> list[str]:
+    """Begin each fault with the label file, and with the image too where one file has many."""
+    file = str(record["pan_seg_file_name"])
+    place = file if Path(record["name"]).name in file else f"{file} (image {record['name']})"
+    return [fault if fault.startswith(file) else f"{place}: {fault}" for fault in faults]
 
 
 def check_same_size(record: Record, labels: tuple[int, ...], picture: tuple[int, ...]) -> None:
     if labels[:2] != picture[:2]:
         turned = labels[:2] == picture[1::-1]
-        fix = "Remove the picture's EXIF rotation or turn the labels" if turned else "Export both at one size"
+        fix = (
+            "Is one turned, perhaps by EXIF? Turn it back" if turned else "Export both at one size"
+        )
         raise InputError(
-            f"{record['pan_seg_file_name']}: the labels are {labels[1]}×{labels[0]} but "
+            f"{record['pan_seg_file_name']}: the size of the labels is {labels[1]}×{labels[0]}, but "
             f"{record['file_name']} is {picture[1]}×{picture[0]}. {fix}"
         )

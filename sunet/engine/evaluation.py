@@ -15,9 +15,10 @@ from sunet.data.loaders import EvaluationBatches
 from sunet.data.records import Dataset
 from sunet.evaluation.evaluators import PanopticQualityEvaluator, Results, SemanticIoUEvaluator
 from sunet.evaluation.mask_ap import mask_ap_evaluator
-from sunet.evaluation.tables import format_results, format_score, format_table, without_nan
-from sunet.formats import write_json
-from sunet.inference.trained_model import TrainedModel
+from sunet.evaluation.report import write_report
+from sunet.evaluation.tables import format_results
+from sunet.inference.trained_model import TrainedModel, class_view
+from sunet.text import format_score, format_table
 
 logger = logging.getLogger(__name__)
 
@@ -35,8 +36,8 @@ def evaluate_all(
 
 
 def evaluate(model: TrainedModel, dataset: Dataset, out: Path | None = None) -> Results:
-    """Score in the data set's own classes, log the tables, and write the results under `out`."""
-    view = model.view_for(dataset.labels, dataset.name)
+    """Score in the data set's own classes, log the tables, and write the report under `out`."""
+    view = class_view(model.labels, dataset.labels, dataset.name)
     seconds = []
 
     def run(samples: list[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -45,8 +46,9 @@ def evaluate(model: TrainedModel, dataset: Dataset, out: Path | None = None) -> 
         seconds.append(time.perf_counter() - start)
         return outputs
 
+    quality = PanopticQualityEvaluator(dataset)
     evaluators = DatasetEvaluators(
-        [PanopticQualityEvaluator(dataset), mask_ap_evaluator(dataset), SemanticIoUEvaluator(dataset)]
+        [quality, mask_ap_evaluator(dataset), SemanticIoUEvaluator(dataset)]
     )
     batches = EvaluationBatches(model.cfg, dataset)
     if len(batches):
@@ -65,7 +67,8 @@ def evaluate(model: TrainedModel, dataset: Dataset, out: Path | None = None) -> 
     logger.info(f"\n{_paper_row(results, cost, model)}")
     if out:
         content = {**results, "model": {**cost, "precision": model.network.precision}}
-        write_json(out / "results.json", without_nan(content), indent=2)
+        page = write_report(out, dataset, quality.outcomes, quality.worst.__getitem__, content)
+        logger.info(f"\nReport: {page}")
     return results
 
 

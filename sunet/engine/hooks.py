@@ -4,12 +4,12 @@ import datetime
 import logging
 import signal
 import threading
+import time
 from collections.abc import Callable
 from typing import Any
 
 from detectron2.engine import HookBase
 from detectron2.utils import comm
-from detectron2.utils.events import EventWriter, get_event_storage
 
 logger = logging.getLogger(__name__)
 
@@ -28,7 +28,9 @@ class SaveOnSignal(HookBase):
 
     def before_train(self) -> None:
         if threading.current_thread() is threading.main_thread():
-            self.previous = {n: signal.signal(n, self._note) for n in (signal.SIGINT, signal.SIGTERM)}
+            self.previous = {
+                n: signal.signal(n, self._note) for n in (signal.SIGINT, signal.SIGTERM)
+            }
 
     def _note(self, number: int, _frame: Any) -> None:
         # A launcher passes its own signal on, so among several processes a second one is usual.
@@ -48,22 +50,24 @@ class SaveOnSignal(HookBase):
             signal.signal(number, handler)
 
 
-class ProgressLine(EventWriter):
-    """A short line for the terminal. Every loss is in log.txt, metrics.json and TensorBoard."""
+class Progress(HookBase):
+    """A short line every few seconds. Every loss is in log.txt, metrics.json and TensorBoard."""
 
-    def __init__(self, steps: int) -> None:
-        self.steps = steps
-        self.last_written = -1
+    SECONDS = 10
 
-    def write(self) -> None:
-        storage = get_event_storage()
-        histories, done = storage.histories(), storage.iter + 1
-        if done > self.steps or done == self.last_written or "total_loss" not in histories:
+    def __init__(self) -> None:
+        self.last_written = time.monotonic()
+
+    def after_step(self) -> None:
+        histories = self.trainer.storage.histories()
+        done, steps = self.trainer.iter + 1, self.trainer.max_iter
+        due = done == steps or time.monotonic() - self.last_written > self.SECONDS
+        if not (due and comm.is_main_process()):
             return
-        self.last_written = done
-        line = f"step {done}/{self.steps}  loss {histories['total_loss'].median(20):.3f}"
+        self.last_written = time.monotonic()
+        line = f"step {done}/{steps}  loss {histories['total_loss'].median(20):.3f}"
         if "time" in histories:
             pace = histories["time"].avg(200)
-            left = datetime.timedelta(seconds=round(pace * (self.steps - done)))
+            left = datetime.timedelta(seconds=round(pace * (steps - done)))
             line += f"  {pace:.2f} s/step  time left {left}"
         logger.info(line)

@@ -34,7 +34,9 @@ def launch(job: Callable[[], None], cluster: Cluster, on_gpu: bool) -> None:
     if "LOCAL_RANK" in os.environ and int(os.environ.get("WORLD_SIZE", 1)) > 1:
         local = int(os.environ["LOCAL_WORLD_SIZE"])
         machines, machine = (int(os.environ[name]) // local for name in ("WORLD_SIZE", "RANK"))
-        _join(int(os.environ["LOCAL_RANK"]), job, Cluster(local, machines, machine, "env://"), on_gpu)
+        _join(
+            int(os.environ["LOCAL_RANK"]), job, Cluster(local, machines, machine, "env://"), on_gpu
+        )
     elif cluster.processes * cluster.machines <= 1:
         job()
     else:

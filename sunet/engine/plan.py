@@ -4,6 +4,7 @@ import logging
 import secrets
 from collections.abc import Collection
 from dataclasses import dataclass
+from pathlib import Path
 
 from detectron2.config import CfgNode
 from detectron2.engine import DefaultTrainer
@@ -11,11 +12,12 @@ from detectron2.utils import comm
 
 from sunet.checkpoint.loading import match_convention
 from sunet.checkpoint.weights import Weights, read_weights
-from sunet.data.catalog import open_configured
+from sunet.data.checks import check_before_training, refuse, without_things
 from sunet.data.records import Dataset
+from sunet.data.splits import open_test_sets, open_train_sets, set_aside_validation
 from sunet.engine.run_folder import RunFolder
 from sunet.errors import InputError
-from sunet.inference.trained_model import set_class_counts
+from sunet.inference.trained_model import class_view, set_class_counts
 from sunet.joint_labels import join
 from sunet.labels import LabelSpace
 from sunet.runtime import check_device
@@ -45,14 +47,7 @@ def plan_run(cfg: CfgNode, resume: bool = False, user_keys: Collection[str] = ()
         folder.refuse_if_used()
     checkpoint = folder.latest() if resume else None
 
-    train_sets = [open_configured(cfg, name, "train") for name in cfg.DATASETS.TRAIN]
-    test_sets = [open_configured(cfg, name, "val") for name in cfg.DATASETS.TEST]
-    labels = join([dataset.labels for dataset in train_sets])
-    if not labels.things:
-        raise InputError(
-            f"{train_sets[0].name}: every class is marked as stuff, as CVAT and Datumaro write it. "
-            "Say which really are with --stuff NAME,...; at least one must be a thing"
-        )
+    train_sets, test_sets, labels = _open_data(cfg)
     set_class_counts(cfg, labels)
 
     if checkpoint and checkpoint.config:
@@ -67,6 +62,30 @@ def plan_run(cfg: CfgNode, resume: bool = False, user_keys: Collection[str] = ()
     elif cfg.SUNET.NEEDS_WEIGHTS and "MODEL.WEIGHTS" not in user_keys:
         raise InputError(f"this config starts from {cfg.SUNET.NEEDS_WEIGHTS}: set MODEL.WEIGHTS")
     return Plan(cfg, train_sets, test_sets, labels, weights, resumes=checkpoint is not None)
+
+
+def _open_data(cfg: CfgNode) -> tuple[list[Dataset], list[Dataset], LabelSpace]:
+    """The training and test sets, checked, and the classes of the model."""
+    train_sets = open_train_sets(cfg)
+    for dataset in train_sets:
+        refuse(dataset, without_things(dataset))
+    labels = join([dataset.labels for dataset in train_sets])
+    test_sets = open_test_sets(cfg, labels)
+    if not test_sets and cfg.SUNET.DATA.HOLDOUT > 0:
+        splits = [set_aside_validation(cfg, dataset) for dataset in train_sets]
+        train_sets, test_sets = [rest for rest, _ in splits], [held for _, held in splits if held]
+
+    for dataset in train_sets:
+        check_before_training(dataset, whole=False)
+    trained_on = {
+        Path(r["file_name"]).absolute() for dataset in train_sets for r in dataset.records
+    }
+    for dataset in test_sets:
+        check_before_training(dataset, whole=True)
+        class_view(labels, dataset.labels, dataset.name)
+        if seen := sum(Path(r["file_name"]).absolute() in trained_on for r in dataset.records):
+            logger.warning(f"{dataset.name}: {seen} of its pictures are also trained on")
+    return train_sets, test_sets, labels
 
 
 def _check_settings(cfg: CfgNode) -> None:

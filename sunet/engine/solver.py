@@ -44,7 +44,9 @@ def build_optimizer(cfg: CfgNode, model: nn.Module) -> torch.optim.Optimizer:
     elif cfg.SUNET.SOLVER.OPTIMIZER == "AdamW":
         kind = torch.optim.AdamW
     else:
-        raise InputError(f"SUNET.SOLVER.OPTIMIZER is {cfg.SUNET.SOLVER.OPTIMIZER!r}; use SGD or AdamW")
+        raise InputError(
+            f"SUNET.SOLVER.OPTIMIZER is {cfg.SUNET.SOLVER.OPTIMIZER!r}; use SGD or AdamW"
+        )
     if not (clip.ENABLED and clip.CLIP_TYPE == "full_model"):
         return maybe_add_gradient_clipping(cfg, kind)(groups, fused=True, **arguments)
 

@@ -13,7 +13,6 @@ from detectron2.engine import DefaultTrainer, HookBase, SimpleTrainer, TrainerBa
 from detectron2.evaluation.testing import flatten_results_dict
 from detectron2.layers import CNNBlockBase, FrozenBatchNorm2d
 from detectron2.utils import comm
-from detectron2.utils.events import EventWriter
 from torch import nn
 
 from sunet.checkpoint.loading import load_exactly, warm_start
@@ -21,11 +20,11 @@ from sunet.checkpoint.weights import checkpoint_content
 from sunet.data.loaders import train_batches
 from sunet.engine import solver
 from sunet.engine.evaluation import evaluate_all
-from sunet.engine.hooks import ProgressLine, SaveOnSignal
+from sunet.engine.hooks import Progress, SaveOnSignal
 from sunet.engine.logs import log_to_file
 from sunet.engine.plan import Plan, plan_run
 from sunet.engine.run_folder import BEST, FINAL, RunFolder
-from sunet.inference.trained_model import TrainedModel
+from sunet.inference.trained_model import TrainedModel, build_network
 from sunet.modeling.backbones.pb_resnet import last_conv
 
 logger = logging.getLogger(__name__)
@@ -56,7 +55,7 @@ class Trainer(DefaultTrainer):
         torch.backends.cudnn.benchmark = cfg.CUDNN_BENCHMARK
 
         torch.manual_seed(cfg.SEED)
-        self.network = self.build_model(cfg)
+        self.network = build_network(cfg)
         state = self._load_weights()
         self.start_iter = state["iteration"] + 1 if state else 0
         optimizer = self.build_optimizer(cfg, self.network)
@@ -84,15 +83,13 @@ class Trainer(DefaultTrainer):
         steps = [
             hooks.IterationTimer(),
             hooks.LRScheduler(),
+            Progress(),
             hooks.CallbackHook(after_step=lambda _: self._evaluate_and_save()),
             SaveOnSignal(self._save_step),
         ]
         if comm.is_main_process():
             steps.append(hooks.PeriodicWriter(self.build_writers(), period=20))
         return steps
-
-    def build_writers(self) -> list[EventWriter]:
-        return [*super().build_writers(), ProgressLine(self.max_iter)]
 
     def train(self) -> dict[str, Any]:
         cfg, self.results = self.cfg, {}
@@ -131,7 +128,9 @@ class Trainer(DefaultTrainer):
         """Rates come from the config, which may have been given more steps since."""
         self.iter, self.best_pq = state["iteration"], state["best_pq"]
         configured = self.optimizer.state_dict()["param_groups"]
-        self.optimizer.load_state_dict({**state["_trainer"]["optimizer"], "param_groups": configured})
+        self.optimizer.load_state_dict(
+            {**state["_trainer"]["optimizer"], "param_groups": configured}
+        )
         self.scheduler.last_epoch = min(self.iter + 1, self.max_iter - 1)
         for group, rate in zip(self.optimizer.param_groups, self.scheduler.get_lr()):
             group["lr"] = rate
@@ -187,7 +186,9 @@ def _distribute(network: nn.Module) -> nn.Module:
         return network
     on_gpu = next(network.parameters()).is_cuda
     return nn.parallel.DistributedDataParallel(
-        network, device_ids=[torch.cuda.current_device()] if on_gpu else None, broadcast_buffers=False
+        network,
+        device_ids=[torch.cuda.current_device()] if on_gpu else None,
+        broadcast_buffers=False,
     )
 
 

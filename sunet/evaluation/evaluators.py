@@ -12,7 +12,7 @@ from detectron2.utils import comm
 
 from sunet.data.catalog import register_dataset
 from sunet.data.records import Dataset
-from sunet.evaluation.pq import Outcome, match_segments, summarize
+from sunet.evaluation.pq import WORST_IMAGES, Outcome, image_badness, match_segments, summarize
 from sunet.segments import Panoptic, Runs
 
 Results = dict[str, dict[str, float]]
@@ -30,6 +30,7 @@ class PanopticQualityEvaluator(COCOPanopticEvaluator):
 
     Attributes:
         outcomes: after `evaluate`, what became of each image's segments.
+        worst: after `evaluate`, the predictions of at least the worst images, by their position.
     """
 
     def __init__(self, dataset: Dataset) -> None:
@@ -39,13 +40,21 @@ class PanopticQualityEvaluator(COCOPanopticEvaluator):
 
     def reset(self) -> None:
         self.outcomes: list[list[Outcome]] = []
+        self.worst: dict[int, Panoptic] = {}
+        self._badness: list[float] = []
 
     def process(self, inputs: Samples, outputs: Samples) -> None:
         for sample, output in zip(inputs, outputs):
             prediction = Panoptic.from_output(output, self.labels)
             self.outcomes.append(match_segments(sample["truth"], prediction))
+            self._badness.append(image_badness(self.outcomes[-1]))
+            self.worst[len(self.outcomes) - 1] = prediction
+            if len(self.worst) > WORST_IMAGES:
+                del self.worst[min(self.worst, key=lambda n: (self._badness[n], -n))]
 
     def evaluate(self) -> Results | None:
+        kept = gather([self.worst.get(n) for n in range(len(self.outcomes))])
+        self.worst = {n: prediction for n, prediction in enumerate(kept) if prediction}
         self.outcomes = gather(self.outcomes)
         if not comm.is_main_process():
             return None

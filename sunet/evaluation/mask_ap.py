@@ -65,7 +65,9 @@ class CocoAPEvaluator(DatasetEvaluator):
             evaluation.accumulate()
             evaluation.summarize()
         names = ("AP", "AP50", "AP75", "APs", "APm", "APl")
-        results = {n: 100 * float(v) if v >= 0 else math.nan for n, v in zip(names, evaluation.stats)}
+        results = {
+            n: 100 * float(v) if v >= 0 else math.nan for n, v in zip(names, evaluation.stats)
+        }
         for index, category in enumerate(self.things):
             precision = evaluation.eval["precision"][:, :, index, 0, -1]
             if (precision >= 0).any():
@@ -107,7 +109,12 @@ class CityscapesAPEvaluator(DatasetEvaluator):
         true: dict[int, dict[int, dict[str, Any]]] = {category.id: {} for category in self.things}
         for code, area in zip(runs.ids.tolist(), runs.areas.tolist()):
             if (label := code // 1000 or code) in true:
-                true[label][code] = {"instID": code, "pixelCount": area, "medDist": -1, "distConf": 0}
+                true[label][code] = {
+                    "instID": code,
+                    "pixelCount": area,
+                    "medDist": -1,
+                    "distConf": 0,
+                }
                 true[label][code]["matchedPred"] = []
 
         found: dict[int, list[dict[str, Any]]] = {category.id: [] for category in self.things}

@@ -9,6 +9,8 @@ from typing import Literal, NamedTuple
 from sunet.labels import LabelSpace
 from sunet.segments import VOID, Panoptic
 
+WORST_IMAGES = 8  # how many the report draws
+
 
 class Outcome(NamedTuple):
     """What became of one segment: matched ("tp"), missed ("fn") or falsely predicted ("fp")."""
@@ -18,6 +20,7 @@ class Outcome(NamedTuple):
     segment: int  # the id of the predicted segment for "fp", and else of the true one
     area: int  # of that segment
     iou: float = 0.0
+    match: int = VOID  # for "tp": the id of the predicted segment
     mistaken_for: int | None = None  # for "fn": another class predicted on over half of it
 
 
@@ -38,7 +41,7 @@ def match_segments(truth: Panoptic, prediction: Panoptic) -> list[Outcome]:
             continue
         iou = shared / (t.area + p.area - shared - overlaps.get((VOID, p.id), 0))
         if iou > 0.5:
-            outcomes.append(Outcome("tp", t.category, t.id, t.area, iou))
+            outcomes.append(Outcome("tp", t.category, t.id, t.area, iou, p.id))
             matched_true.add(t.id)
             matched_predicted.add(p.id)
 
@@ -95,6 +98,12 @@ def mean_scores(tallies: Iterable[Tally]) -> dict[str, float]:
         metric: math.fsum(s[metric] for s in scores) / len(scores) if scores else math.nan
         for metric in ("PQ", "SQ", "RQ")
     }
+
+
+def image_badness(outcomes: Iterable[Outcome]) -> float:
+    """Orders images from best to worst by their own PQ. One with nothing to score is best."""
+    pq = mean_scores(tally(outcomes).values())["PQ"]
+    return -math.inf if math.isnan(pq) else -pq
 
 
 def summarize(outcomes: Iterable[Outcome], labels: LabelSpace) -> dict[str, float]:

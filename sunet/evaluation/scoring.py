@@ -1,30 +1,47 @@
 """Scoring any model's COCO panoptic output against a data set."""
 
+import logging
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
 from tqdm import tqdm
 
-from sunet.data.catalog import read_json_dataset
-from sunet.data.records import Dataset, ReadOptions, Record, read_truth
+from sunet.data.catalog import open_dataset, parsed_coco
+from sunet.data.checks import labelled_part, refuse
+from sunet.data.readers.coco import marks_things
+from sunet.data.readers.coco_panoptic import read_coco_panoptic
+from sunet.data.records import ReadOptions, Record, read_truth
 from sunet.errors import InputError, name_some
 from sunet.evaluation.pq import Outcome, match_segments
+from sunet.labels import LabelSpace
 from sunet.runtime import map_in_threads
 from sunet.segments import Panoptic
+
+logger = logging.getLogger(__name__)
 
 
 class Comparison:
     """A data set and a prediction file, paired image by image: by id, or else by name."""
 
-    def __init__(self, truth: Dataset, prediction_file: Path) -> None:
+    def __init__(self, truth: str, prediction_file: Path, options: ReadOptions) -> None:
         if prediction_file.is_dir():
             prediction_file /= "panoptic.json"
-        self.truth = truth
-        predictions = read_json_dataset(prediction_file, ReadOptions(), truth.labels)
-        if predictions.problems:
-            raise InputError(predictions.problems[0])
+        with parsed_coco(prediction_file) as (content, is_panoptic):
+            if not is_panoptic:
+                raise InputError(f"{prediction_file}: an instances JSON, not a panoptic one")
+            categories = content.get("categories") or []
+            known = LabelSpace.from_json(categories) if marks_things(categories) else None
+            self.truth = labelled_part(
+                open_dataset(truth, replace(options, known=known)), needs_pictures=False
+            )
+            predictions = read_coco_panoptic(
+                prediction_file, content, ReadOptions(), self.truth.labels
+            )
+        refuse(predictions, predictions.problems)
+        _warn_of_other_ids(self.truth.labels, known, prediction_file)
         labelled = [record for record in predictions.records if record["pan_seg_file_name"]]
-        self.predictions = _pair(truth.records, labelled, prediction_file)
+        self.predictions = _pair(self.truth.records, labelled, prediction_file)
 
     def read(self, index: int) -> tuple[Panoptic, Panoptic]:
         """One image's truth and prediction."""
@@ -43,6 +60,16 @@ class Comparison:
         count = len(self.predictions)
         scored = map_in_threads(lambda index: match_segments(*self.read(index)), range(count))
         return list(tqdm(scored, "Scoring", count, leave=False, disable=None))
+
+
+def _warn_of_other_ids(truth: LabelSpace, predicted: LabelSpace | None, source: Path) -> None:
+    true_ids = {(c.name, c.isthing): c.id for c in truth.categories}
+    categories = predicted.categories if predicted else ()
+    if moved := [c.name for c in categories if true_ids.get((c.name, c.isthing), c.id) != c.id]:
+        logger.warning(
+            f"{source}: numbers {name_some(moved)} differently from the truth, whose ids are used. "
+            "`sunet predict` writes a data set's own ids when that set is its INPUT"
+        )
 
 
 def _pair(truth: list[Record], predictions: list[Record], source: Path) -> list[Record]:

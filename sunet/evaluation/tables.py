@@ -3,11 +3,16 @@
 import math
 from typing import Any
 
-from tabulate import tabulate
-
 from sunet.evaluation.evaluators import Results
+from sunet.text import format_score, format_table
 
-PER_CLASS = {"PQ": "panoptic_seg", "SQ": "panoptic_seg", "RQ": "panoptic_seg", "AP": "segm", "IoU": "sem_seg"}
+PER_CLASS = {
+    "PQ": "panoptic_seg",
+    "SQ": "panoptic_seg",
+    "RQ": "panoptic_seg",
+    "AP": "segm",
+    "IoU": "sem_seg",
+}
 
 
 def format_results(results: Results) -> str:
@@ -17,21 +22,15 @@ def format_results(results: Results) -> str:
     names = [key.removeprefix("PQ-") for key in panoptic if key.startswith("PQ-")]
     rows = [[name, *(values.get(f"{m}-{name}") for m, values in columns.items())] for name in names]
     summary = [
-        [name, *(values.get(("mIoU" if m == "IoU" else m) + suffix) for m, values in columns.items())]
+        [
+            name,
+            *(values.get(("mIoU" if m == "IoU" else m) + suffix) for m, values in columns.items()),
+        ]
         for name, suffix in (("Things", "_th"), ("Stuff", "_st"), ("All", ""))
     ]
     cells = [[row[0], *map(format_score, row[1:])] for row in [*rows, *summary]]
     table = format_table(cells, ["Class", *columns]).splitlines()
     return "\n".join([*table[:-3], table[1], *table[-3:]])
-
-
-def format_score(value: float | None) -> str:
-    return "-" if value is None or math.isnan(value) else f"{value:.1f}"
-
-
-def format_table(rows: list[list[Any]], headers: list[str]) -> str:
-    alignment = ["left"] + ["right"] * (len(headers) - 1)
-    return tabulate(rows, headers, colalign=alignment if rows else None, disable_numparse=True)
 
 
 def without_nan(content: Any) -> Any:

@@ -3,7 +3,7 @@
 import copy
 import logging
 from collections.abc import Collection, Sequence
-from pathlib import Path
+from os import PathLike
 from typing import Any
 
 import torch
@@ -14,7 +14,8 @@ from torch import nn
 from sunet.checkpoint.loading import load_exactly, match_convention
 from sunet.checkpoint.weights import Weights, read_weights
 from sunet.config import apply_overrides, get_config
-from sunet.data.catalog import open_configured
+from sunet.data.catalog import open_dataset
+from sunet.data.splits import read_options
 from sunet.errors import InputError, name_some
 from sunet.joint_labels import find_channels, join
 from sunet.labels import LabelSpace
@@ -50,7 +51,10 @@ class TrainedModel:
 
     @classmethod
     def load(
-        cls, checkpoint: str | Path, config: str | Path | None = None, overrides: Sequence[Any] = ()
+        cls,
+        checkpoint: str | PathLike,
+        config: str | PathLike | None = None,
+        overrides: Sequence[Any] = (),
     ) -> "TrainedModel":
         """Our checkpoints bring their config; weights from elsewhere need one."""
         weights = read_weights(checkpoint)
@@ -70,34 +74,50 @@ class TrainedModel:
         set_class_counts(cfg, labels)
         match_convention(cfg, weights, user_keys, adopt=weights.config is not None)
         with torch.random.fork_rng(devices=[]):  # leave the caller's random stream as it is
-            network = build_model(cfg)
+            network = build_network(cfg)
         load_exactly(network, weights)
         return cls(network, cfg, labels)
-
-    def view_for(self, labels: LabelSpace, dataset_name: str) -> ClassView:
-        """Report in a data set's classes, and never predict one that it lacks."""
-        if labels == self.labels:
-            return ClassView()
-        channels = find_channels(self.labels, labels)
-        unknown = [category.name for category in labels.categories if category.id not in channels]
-        if not channels:
-            raise InputError(
-                f"{dataset_name}: the model knows none of its classes ({name_some(unknown)}). "
-                f"It has {name_some(category.name for category in self.labels.categories)}"
-            )
-        if unknown:
-            logger.warning(f"{dataset_name}: the model cannot predict {name_some(unknown)}")
-        first_thing = len(self.labels.stuff)
-        return ClassView(
-            stuff=[channels.get(category.id, -1) for category in labels.stuff],
-            things=[channels.get(c.id, first_thing - 1) - first_thing for c in labels.things],
-        )
 
     @torch.inference_mode()
     def __call__(
         self, samples: list[dict[str, Any]], detail: Detail, view: ClassView | None = None
     ) -> list[dict[str, Any]]:
         return self.network.inference(samples, detail=detail, view=view)
+
+
+def build_network(cfg: CfgNode) -> PanopticRCNN:
+    try:
+        network = build_model(cfg)
+    except InputError:
+        raise
+    except (KeyError, AssertionError, ValueError) as error:  # how Detectron2 rejects a config
+        raise InputError(f"the config's model cannot be built: {error}") from None
+    if not isinstance(network, PanopticRCNN):
+        kind = cfg.MODEL.META_ARCHITECTURE
+        raise InputError(
+            f"MODEL.META_ARCHITECTURE is {kind}; our commands run SUNet and EfficientPS"
+        )
+    return network
+
+
+def class_view(model: LabelSpace, labels: LabelSpace, dataset_name: str) -> ClassView:
+    """Report in a data set's classes, and never predict one that it lacks."""
+    if labels == model:
+        return ClassView()
+    channels = find_channels(model, labels)
+    unknown = [category.name for category in labels.categories if category.id not in channels]
+    if not channels:
+        raise InputError(
+            f"{dataset_name}: the model knows none of its classes ({name_some(unknown)}). "
+            f"It has {name_some(category.name for category in model.categories)}"
+        )
+    if unknown:
+        logger.warning(f"{dataset_name}: the model cannot predict {name_some(unknown)}")
+    first_thing = len(model.stuff)
+    return ClassView(
+        stuff=[channels.get(category.id, -1) for category in labels.stuff],
+        things=[channels.get(c.id, first_thing - 1) - first_thing for c in labels.things],
+    )
 
 
 def set_class_counts(cfg: CfgNode, labels: LabelSpace) -> None:
@@ -116,5 +136,5 @@ def _labels_of_training_sets(cfg: CfgNode, weights: Weights) -> LabelSpace:
         elif name.startswith("coco_2017_"):
             spaces.append(COCO)
         else:
-            spaces.append(open_configured(cfg, name, "train").labels)
+            spaces.append(open_dataset(name, read_options(cfg, "train")).labels)
     return join(spaces)

@@ -1,8 +1,8 @@
 """The skeleton that all our models share (SUNet, figure 4).
 
-                          ┌─ semantic head ───────────────────┐
-    image ─ backbone ─ neck                                   ├─ fusion ─ segments
-                          └─ RPN ─ box head ─ mask head ──────┘
+                      ┌─ semantic head ───────────────────┐
+image ─ backbone ─ neck                                   ├─ fusion ─ segments
+                      └─ RPN ─ box head ─ mask head ──────┘
 """
 
 from collections.abc import Callable

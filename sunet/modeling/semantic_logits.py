@@ -52,7 +52,9 @@ class SemanticLogits:
             slice(max(span.start // self.stride - 1, 0), span.stop // self.stride + 2)
             for span in window
         ]
-        patch = self._upsample(self.values[self.num_stuff + thing_class, None, cells[0], cells[1]])[0]
+        patch = self._upsample(self.values[self.num_stuff + thing_class, None, cells[0], cells[1]])[
+            0
+        ]
         top, left = (span.start - c.start * self.stride for span, c in zip(window, cells))
         height, width = (span.stop - span.start for span in window)
         return patch[top : top + height, left : left + width]

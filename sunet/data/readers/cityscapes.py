@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 from cityscapesscripts.helpers.labels import labels as official_labels
 
-from sunet.data.records import Dataset, ReadOptions, Record, make_record
+from sunet.data.records import Dataset, Decoder, ReadOptions, Record, make_record
 from sunet.errors import InputError
 from sunet.labels import LabelSpace
 from sunet.pictures import find_files, open_image
@@ -23,39 +23,51 @@ def read_cityscapes(path: Path, options: ReadOptions) -> Dataset | None:
         root, split = path, options.split
     else:
         return None
-    pictures = options.images or root / "leftImg8bit" / split
-    if not pictures.is_dir():
-        raise InputError(f"{pictures}: no such folder. Unpack leftImg8bit there, or give --images")
     # The test split's label files mark only the ego vehicle and the image border.
-    labelled = split != "test" and (root / "gtFine" / split).is_dir()
-    records = []
-    for picture in find_files(pictures):
-        frame = picture.stem.removesuffix("_leftImg8bit")
-        city = root / "gtFine" / split / picture.parent.name
-        label_file = city / f"{frame}_gtFine_instanceIds.png" if labelled else None
-        records.append(
-            make_record(picture, picture.stem, label_file, _decode_cityscapes, image_id=frame)
-        )
+    label_folder = root / "gtFine" / split if split != "test" else None
+    suffixes = "_leftImg8bit", "_gtFine_instanceIds"
+    pictures = options.images or root / "leftImg8bit" / split
+    records = _pair(pictures, label_folder, suffixes, _decode_cityscapes, options)
     return Dataset(str(path), "cityscapes", CITYSCAPES, records)
 
 
 def read_kitti(path: Path, options: ReadOptions) -> Dataset | None:
     """`path` holds image_2/ and, if labelled, instance/; or it holds such a folder per split."""
-    splits = ("train", "training") if options.split == "train" else (options.split, "training")
-    for folder in (path, *(path / split for split in splits)):
-        labelled = (folder / "instance").is_dir()
-        if (folder / "image_2").is_dir() or (labelled and options.images):
-            records = [
-                make_record(
-                    picture,
-                    picture.stem,
-                    folder / "instance" / f"{picture.stem}.png" if labelled else None,
-                    _decode_kitti,
-                )
-                for picture in find_files(options.images or folder / "image_2")
-            ]
+    for folder in (path, path / options.split, path / "training"):
+        if (folder / "image_2").is_dir() or (folder / "instance").is_dir():
+            pictures = options.images or folder / "image_2"
+            records = _pair(pictures, folder / "instance", ("", ""), _decode_kitti, options)
             return Dataset(str(path), "kitti", CITYSCAPES, records)
     return None
+
+
+def _pair(
+    pictures: Path,
+    labels: Path | None,
+    suffixes: tuple[str, str],
+    decode: Decoder,
+    options: ReadOptions,
+) -> list[Record]:
+    """Records by frame: a file's name without the suffix of its kind. Either file may be missing."""
+    picture_suffix, label_suffix = suffixes
+    picture_of = {
+        file.stem.removesuffix(picture_suffix): file
+        for file in (find_files(pictures) if pictures.is_dir() else ())
+    }
+    label_of = {
+        file.stem.removesuffix(label_suffix): file
+        for file in (find_files(labels, frozenset({".png"})) if labels and labels.is_dir() else ())
+        if file.stem.endswith(label_suffix)
+    }
+    # A folder that the user names may hold the pictures of other splits too.
+    frames = label_of.keys() if label_of and options.images else label_of.keys() | picture_of.keys()
+    records = []
+    for frame in sorted(frames):
+        picture = picture_of.get(frame, pictures / f"{frame}{picture_suffix}.png")
+        expected = labels / f"{frame}{label_suffix}.png" if labels and label_of else None
+        label_file = label_of.get(frame, expected)
+        records.append(make_record(picture, picture.stem, decode, label_file, image_id=frame))
+    return records
 
 
 def read_codes(record: Record) -> np.ndarray:

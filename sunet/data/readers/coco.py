@@ -6,7 +6,7 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from sunet.data.records import Decoder, ReadOptions, Record, stated_or_real_size
+from sunet.data.records import Decoder, ReadOptions, Record, composed, make_record
 from sunet.errors import InputError, name_some
 from sunet.labels import LabelSpace
 from sunet.pictures import PICTURE_SUFFIXES, find_files
@@ -14,47 +14,52 @@ from sunet.pictures import PICTURE_SUFFIXES, find_files
 Json = dict[str, Any]
 
 
-def read_categories(path: Path, categories: list[Json], options: ReadOptions) -> LabelSpace:
-    """Things and stuff as `--stuff` says, or else as the file's `isthing` does."""
+def marks_things(categories: list[Json]) -> bool:
+    """CVAT and Datumaro write `isthing: 0` for every class, which says nothing."""
+    flags = [category.get("isthing") for category in categories]
+    return None not in flags and any(map(int, flags))  # type: ignore[arg-type]
+
+
+def read_categories(
+    path: Path, categories: list[Json], options: ReadOptions, problems: list[str]
+) -> LabelSpace:
+    """Things and stuff as the file's `isthing` says, or else as the options do."""
     if not categories:
         raise InputError(f"{path}: lists no categories. Export the labels again with their classes")
     if repeated := [id for id, uses in Counter(c["id"] for c in categories).items() if uses > 1]:
-        raise InputError(f"{path}: category id {name_some(repeated)} is listed twice. Keep one")
+        problems.append(f"{path}: category id {name_some(repeated)} is listed twice. Keep one")
     if negative := [c["id"] for c in categories if int(c["id"]) < 0]:
-        raise InputError(f"{path}: category id {name_some(negative)} is negative. Renumber it")
-    names = [str(c.get("name", c["id"])) for c in categories]
-    marked = all(c.get("isthing") is not None for c in categories)
-    # CVAT and Datumaro write `isthing: 0` for every class, which says nothing.
-    informative = marked and any(int(c["isthing"]) for c in categories)
-    if options.stuff is not None and not (informative and options.stuff_is_hint):
-        stuff = options.stuff_among(names, path)
-        categories = [{**c, "isthing": name not in stuff} for c, name in zip(categories, names)]
-    elif not marked:
-        raise InputError(
-            f"{path}: the categories have no `isthing`, so things cannot be told from stuff. "
-            f'Name the stuff with --stuff NAME,... (--stuff "" for none): {name_some(names, 20)}'
-        )
+        problems.append(f"{path}: category id {name_some(negative)} is negative. Renumber it")
+    if not marks_things(categories):
+        names, stuff = [str(c.get("name", c["id"])) for c in categories], options.stuff_names()
+        if stuff is None and any(c.get("isthing") is None for c in categories):
+            problems.append(needs_stuff(path, "the categories have no `isthing`", names))
+            stuff = set()
+        if stuff is not None:
+            categories = [
+                {**c, "isthing": composed(n) not in stuff} for c, n in zip(categories, names)
+            ]
     return LabelSpace.from_json({**c, "color": _color(c.get("color"))} for c in categories)
 
 
+def needs_stuff(source: object, cause: str, names: list[str]) -> str:
+    return (
+        f"{source}: {cause}, so things cannot be told from stuff. Name the stuff classes with "
+        f'--stuff NAME,... (--stuff "" for none). The classes are {name_some(names, 30)}'
+    )
+
+
 def image_records(
-    path: Path, images: list[Json], options: ReadOptions, decode: Decoder
+    path: Path, images: list[Json], options: ReadOptions, decode: Decoder, problems: list[str]
 ) -> dict[str, Record]:
     """An unlabelled record for each entry of `images`, by its id as text."""
     files = [image["file_name"].replace("\\", "/") for image in images]
     records: dict[str, Record] = {}
     for image, file, picture in zip(images, files, _locate(path, files, options.images)):
-        if str(image["id"]) in records:
-            raise InputError(f"{path}: image id {image['id']!r} is listed twice. Renumber one")
-        records[str(image["id"])] = {
-            "file_name": picture,
-            "image_id": image["id"],
-            "name": without_suffix(file),
-            **stated_or_real_size(image, picture),  # type: ignore[typeddict-item]
-            "pan_seg_file_name": None,
-            "segments_info": [],
-            "decode": decode,
-        }
+        id, size = image["id"], {side: image.get(side) for side in ("height", "width")}
+        if str(id) in records:
+            problems.append(f"{path}: image id {id!r} is listed twice. Renumber one")
+        records[str(id)] = make_record(picture, without_suffix(file), decode, image_id=id, **size)
     return records
 
 
@@ -63,31 +68,36 @@ def without_suffix(file: str) -> str:
     return stem if f"{dot}{suffix.lower()}" in PICTURE_SUFFIXES else file
 
 
-def _locate(path: Path, files: list[str], folder: Path | None) -> list[str]:
+def pair_by_name(files: list[str], folder: Path) -> list[str | None]:
+    """Find pictures that were moved or saved in another format, where that is unambiguous."""
+    pictures = find_files(folder) if folder.is_dir() else []
+    stored = [
+        composed(picture.relative_to(folder).with_suffix("").as_posix()) for picture in pictures
+    ]
+    wanted = [composed(without_suffix(file)) for file in files]
+    found: list[str | None] = [None] * len(files)
+    for key in (lambda name: name, lambda name: name.rpartition("/")[2]):
+        uses = Counter(map(key, stored)) + Counter(map(key, wanted))
+        unique = {key(name): str(p) for name, p in zip(stored, pictures) if uses[key(name)] == 2}
+        found = [known or unique.get(key(name)) for known, name in zip(found, wanted)]
+    return found
+
+
+def _locate(path: Path, files: list[str], given: Path | None) -> list[str]:
     """Paths of the pictures. Those that are not found keep the path where they were expected."""
     split = re.sub(r"^(panoptic|instances|image_info)_", "", path.stem).replace("-dev", "")
     here, above = path.parent, path.absolute().parent.parent
-    usual = [above / split, above / "images" / split, here / split, here / "images" / split]
-    usual += [here / "images", here / "JPEGImages", above / "images", here]
+    usual = [here / "images" / split, here / "images", here / "JPEGImages", here / split]
+    if here.absolute().name in ("annotations", "panoptic"):
+        usual = [above / split, above / "images" / split, above / "images", *usual, above]
+    # Label PNGs, which lie in a folder named like the JSON, may have the pictures' names.
+    usual = [folder for folder in usual if folder != here / path.stem] + [here]
     samples = files[:: len(files) // 8 + 1]
-    for candidate in [folder] if folder else usual:
-        # A folder of label PNGs may have the split's name, and its files the pictures' names.
-        if candidate.absolute() != path.absolute().with_suffix("") and any(
-            (candidate / file).is_file() for file in samples
-        ):
-            return [os.path.join(candidate, file) for file in files]  # noqa: PTH118 (10× faster)
-
-    # Pictures were moved or saved in another format: pair them by name, where that is unambiguous.
-    folder = folder or next((f for f in usual[:-1] if f.is_dir() and f != here / path.stem), usual[0])
-    pictures = find_files(folder) if folder.is_dir() else []
-    stems = [without_suffix(file.rpartition("/")[2]) for file in files]
-    uses = Counter(picture.stem for picture in pictures) + Counter(stems)
-    found = {picture.stem: picture for picture in pictures if uses[picture.stem] == 2}
-    found_by_path = {without_suffix(p.relative_to(folder).as_posix()): p for p in pictures}
-    return [
-        str(found_by_path.get(without_suffix(file)) or found.get(stem) or folder / file)
-        for file, stem in zip(files, stems)
-    ]
+    for folder in [given] if given else usual:
+        if any((folder / file).is_file() for file in samples):
+            return [os.path.join(folder, file) for file in files]  # noqa: PTH118 (10× faster)
+    folder = given or next((f for f in usual if f not in (here, above) and f.is_dir()), usual[0])
+    return [found or str(folder / file) for found, file in zip(pair_by_name(files, folder), files)]
 
 
 def _color(value: Any) -> list[int] | None:

@@ -3,12 +3,18 @@
 import os
 from pathlib import Path
 
-from sunet.data.readers.coco import Json, image_records, read_categories, without_suffix
+from sunet.data.readers.coco import (
+    Json,
+    image_records,
+    marks_things,
+    read_categories,
+    without_suffix,
+)
 from sunet.data.records import Dataset, ReadOptions, Record
 from sunet.errors import InputError
 from sunet.formats import read_id_png
 from sunet.labels import LabelSpace
-from sunet.segments import VOID, Meaning, Panoptic
+from sunet.segments import VOID, Meaning, Panoptic, Runs, check_segment_limit, id_mismatches
 
 
 def read_coco_panoptic(
@@ -19,57 +25,87 @@ def read_coco_panoptic(
     png_folder: Path | None = None,
 ) -> Dataset:
     """Read a parsed panoptic JSON. Given `labels`, the file needs no categories of its own."""
-    labels = labels or read_categories(path, content.get("categories", []), options)
+    problems: list[str] = []
+    decode = decode_panoptic
+    if labels is None:
+        labels = read_categories(path, content.get("categories", []), options, problems)
+        if labels.things and not marks_things(content["categories"]):
+            decode = _decode_merging_stuff
     annotations = content.get("annotations", [])
-    images = content.get("images") or [
-        {"id": a.get("image_id", without_suffix(a["file_name"])), "file_name": a["file_name"]}
-        for a in annotations
+    pngs = [annotation["file_name"].replace("\\", "/") for annotation in annotations]
+    ids = [
+        a["image_id"] if "image_id" in a else without_suffix(png)
+        for a, png in zip(annotations, pngs)
     ]
-    records = image_records(path, images, options, decode_panoptic)
-    folder = str(png_folder or _find_pngs(path, annotations))
-    problems = []
-    for annotation in annotations:
-        image_id = annotation.get("image_id", None)
-        record = records.get(without_suffix(annotation["file_name"]) if image_id is None else str(image_id))
+    images = content.get("images") or [{"id": id, "file_name": png} for id, png in zip(ids, pngs)]
+    records = image_records(path, images, options, decode, problems)
+    folder = str(png_folder or _find_pngs(path, pngs))
+    for annotation, id, png in zip(annotations, ids, pngs):
+        record = records.get(str(id))
         if record is None:
-            problems.append(f"{path}: image id {image_id!r} is annotated but not in `images`. Add it")
+            problems.append(f"{path}: image id {id!r} is annotated but not in `images`. Add it")
         elif record["pan_seg_file_name"]:
-            problems.append(f"{path}: image id {image_id!r} has two annotations. Keep one")
+            problems.append(f"{path}: image id {id!r} has two annotations. Keep one")
         else:
-            png = annotation["file_name"].replace("\\", "/")
             record["pan_seg_file_name"] = os.path.join(folder, png)  # noqa: PTH118 (10× faster)
-            record["segments_info"] = annotation["segments_info"]
+            record["segments_info"] = list(annotation["segments_info"])
     return Dataset(str(path), "coco_panoptic", labels, list(records.values()), tuple(problems))
 
 
 def decode_panoptic(record: Record, labels: LabelSpace) -> Panoptic:
-    return Panoptic(read_id_png(str(record["pan_seg_file_name"])), listed_segments(record, labels))
+    check_segment_limit(len(record["segments_info"]))
+    meanings, faults = listed_segments(record, labels)
+    ids = read_id_png(str(record["pan_seg_file_name"]))
+    if faults:
+        listed = (
+            segment.get("id") for segment in record["segments_info"] if isinstance(segment, dict)
+        )
+        numbers = (int(id) for id in listed if str(id).isdecimal())
+        raise InputError("\n".join(faults + id_mismatches(Runs(ids), numbers)))
+    return Panoptic(ids, meanings)
 
 
-def listed_segments(record: Record, labels: LabelSpace) -> dict[int, Meaning]:
-    """The JSON's side of an image's labels. Its `area` and `bbox` are not trusted."""
+def listed_segments(record: Record, labels: LabelSpace) -> tuple[dict[int, Meaning], list[str]]:
+    """The JSON's side of an image's labels, and its faults. `area` and `bbox` are not trusted."""
     meanings: dict[int, Meaning] = {}
+    faults = []
     for segment in record["segments_info"]:
         try:
             id, category_id = int(segment["id"]), int(segment["category_id"])
             iscrowd = bool(int(segment.get("iscrowd") or 0))
         except (KeyError, TypeError, ValueError):
-            raise InputError(f"the segment {segment} needs a numeric id and category_id") from None
+            faults.append(f"the segment {segment} needs a numeric id and category_id. Add them")
+            continue
         if id == VOID:
-            raise InputError("a segment has id 0, which stands for void. Number segments from 1")
-        if id in meanings:
-            raise InputError(f"segment id {id} is listed twice. Give each segment its own")
-        if category_id not in labels.by_id:
-            raise InputError(
+            faults.append("a segment has id 0, which stands for void. Number segments from 1")
+        elif id in meanings:
+            faults.append(f"segment id {id} is listed twice. Give each segment its own")
+        elif category_id not in labels.by_id:
+            faults.append(
                 f"segment {id} has category_id {category_id}, which is not among the categories. "
                 "Add that category, or correct the id"
             )
-        meanings[id] = Meaning(labels.by_id[category_id], iscrowd, segment.get("score"))
-    return meanings
+        else:
+            meanings[id] = Meaning(labels.by_id[category_id], iscrowd, segment.get("score"))
+    return meanings, faults
 
 
-def _find_pngs(path: Path, annotations: list[Json]) -> Path:
+def _decode_merging_stuff(record: Record, labels: LabelSpace) -> Panoptic:
+    """A tool that knows no stuff makes a segment of every shape; a stuff class must be one."""
+    shapes = decode_panoptic(record, labels)
+    stuff_id = {s.category: s.id for s in shapes.segments if not s.isthing}
+    merged = {
+        s.id: (
+            stuff_id.get(s.category, s.id),
+            Meaning(labels.by_id[s.category], s.iscrowd and s.isthing),
+        )
+        for s in shapes.segments
+    }
+    return Panoptic.from_codes(shapes.ids, merged.get)
+
+
+def _find_pngs(path: Path, pngs: list[str]) -> Path:
     """The folder named like the JSON, as COCO has it, or another usual place."""
     usual = [path.with_suffix(""), path.parent / "panoptic", path.parent / "masks", path.parent]
-    samples = [a["file_name"].replace("\\", "/") for a in annotations[:: len(annotations) // 8 + 1]]
+    samples = pngs[:: len(pngs) // 8 + 1]
     return next((f for f in usual if any((f / png).is_file() for png in samples)), usual[0])

@@ -178,6 +178,8 @@ def _class_vote(
     areas = votes.sum(dim=1)
     share, favourite = votes.max(dim=1)
     owner = torch.arange(count, device=owners.device)
-    outvoted = (owner > semantic.num_stuff) & (favourite < semantic.num_stuff) & (2 * share >= areas)
+    outvoted = (
+        (owner > semantic.num_stuff) & (favourite < semantic.num_stuff) & (2 * share >= areas)
+    )
     heir = torch.where(outvoted, favourite + 1, owner)
     return relabel(owners, heir.int()), torch.zeros_like(areas).index_add_(0, heir, areas)

@@ -1,0 +1,49 @@
+# The small SUNet of `sunet demo`, trained from scratch on 128×256 synthetic scenes.
+_BASE_: "sunet_R50_finetune.yaml"
+MODEL:
+  WEIGHTS: ""
+  BACKBONE:
+    FREEZE_AT: 0
+  RESNETS:
+    DEPTH: 18
+    RES2_OUT_CHANNELS: 64
+    STEM_OUT_CHANNELS: 32
+    NORM: "BN"
+  FPN:
+    OUT_CHANNELS: 64
+  ANCHOR_GENERATOR:
+    SIZES: [[20], [40], [80], [160], [320]]
+  RPN:
+    PRE_NMS_TOPK_TRAIN: 300
+    POST_NMS_TOPK_TRAIN: 200
+    PRE_NMS_TOPK_TEST: 300
+    POST_NMS_TOPK_TEST: 200
+  ROI_HEADS:
+    BATCH_SIZE_PER_IMAGE: 64
+  ROI_BOX_HEAD:
+    FC_DIM: 256
+  ROI_MASK_HEAD:
+    NUM_CONV: 2
+    CONV_DIM: 64
+  SEM_SEG_HEAD:
+    NAME: "DeformableSemanticHead"
+  PANOPTIC_FPN:
+    COMBINE:
+      STUFF_AREA_LIMIT: 32
+SUNET:
+  TOWER:
+    DIMS: [64, 32]
+    NORM: "GN"
+  SOLVER:
+    BACKBONE_LR_FACTOR: 1.0
+INPUT:
+  MIN_SIZE_TRAIN: [128, 128]
+  MIN_SIZE_TEST: 128
+  CROP:
+    ENABLED: False
+SOLVER:
+  BASE_LR: 0.001
+  MAX_ITER: 700
+  WARMUP_ITERS: 40
+  CHECKPOINT_PERIOD: 0
+SEED: 0

@@ -1,0 +1,135 @@
+"""A labelme folder: a JSON of shapes for each picture."""
+
+import math
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageDraw
+
+from sunet.data.readers.coco import Json, needs_stuff, pair_by_name
+from sunet.data.readers.shapes import Shape, flatten_shapes
+from sunet.data.records import Dataset, ReadOptions, Record, composed, embedded, make_record
+from sunet.errors import InputError
+from sunet.formats import read_json
+from sunet.labels import UNLABELLED, Category, LabelSpace
+from sunet.pictures import find_files, open_image
+from sunet.segments import Meaning, Panoptic
+
+IGNORED_LABELS = ("__ignore__", "_background_")
+# The fewest points of each kind of shape that encloses an area. Points and lines do not.
+AREAS = {"polygon": 3, "oriented_rectangle": 3, "rectangle": 2, "circle": 2, "mask": 2}
+
+
+def read_labelme(folder: Path, options: ReadOptions) -> Dataset | None:
+    files, problems = {}, []
+    for path in find_files(folder, frozenset({".json"})):
+        try:
+            content = read_json(path)
+        except InputError as error:
+            problems.append(str(error))
+            continue
+        if isinstance(content, dict) and "shapes" in content:
+            files[path] = {**content, "imageData": bool(content.get("imageData"))}
+    if not files and not any(
+        b'"shapes"' in p.read_bytes() for p in folder.glob("*.json") if problems
+    ):
+        return None
+
+    names = [path.relative_to(folder).with_suffix("").as_posix() for path in files]
+    elsewhere = pair_by_name([f"{name}.jpg" for name in names], options.images or folder)
+    records = []
+    for (path, content), name, namesake in zip(files.items(), names, elsewhere):
+        try:
+            shapes = [shape for entry in content["shapes"] if (shape := _read_shape(entry))]
+            picture = _find_picture(path, content, namesake, options.images)
+            size = {"height": content.get("imageHeight"), "width": content.get("imageWidth")}
+            records.append(make_record(picture, name, _decode, path, segments_info=shapes, **size))
+        except (KeyError, TypeError, ValueError, AttributeError) as error:
+            problems.append(
+                f"{path}: a shape lacks a label or points ({error!r}). Save it again in labelme"
+            )
+    labelled = {Path(record["file_name"]).resolve() for record in records}
+    records += [
+        make_record(picture, picture.relative_to(folder).with_suffix("").as_posix(), _decode)
+        for picture in find_files(folder)
+        if picture.resolve() not in labelled
+    ]
+
+    classes = sorted({s["label"] for r in records for s in r["segments_info"]} - {*IGNORED_LABELS})
+    if options.stuff_names() is None and classes:
+        problems.append(needs_stuff(folder, "labelme files mark no classes as stuff", classes))
+    return Dataset(str(folder), "labelme", _label_space(classes, options), records, tuple(problems))
+
+
+def _label_space(names: list[str], options: ReadOptions) -> LabelSpace:
+    """labelme has no list of classes. Known ones keep their ids, and new ones follow by name."""
+    known = [c for c in options.known.categories if c != UNLABELLED] if options.known else []
+    first = max((category.id for category in known), default=0) + 1
+    new = sorted(set(names) - {composed(category.name) for category in known})
+    stuff = options.stuff_names() or ()
+    return LabelSpace(
+        known + [Category.named(id, n, n not in stuff) for id, n in enumerate(new, first)]
+    )
+
+
+def _find_picture(path: Path, content: Json, namesake: str | None, images: Path | None) -> Path:
+    stated = path.parent / (content.get("imagePath") or f"{path.stem}.jpg").replace("\\", "/")
+    candidates = [stated, path.parent / stated.name, namesake]
+    if images:
+        candidates = [namesake, images / stated.name, stated]
+    found = next((Path(file) for file in candidates if file and Path(file).is_file()), None)
+    return found or (path if content["imageData"] else stated)
+
+
+def _read_shape(entry: Json) -> Json | None:
+    kind = entry.get("shape_type") or "polygon"
+    points = [(float(x), float(y)) for x, y in entry["points"]]
+    if len(points) < AREAS.get(kind, math.inf):
+        return None
+    label, group = composed(str(entry["label"]).strip()), entry.get("group_id")
+    return {
+        "label": label,
+        "group": group,
+        "kind": kind,
+        "points": points,
+        "mask": entry.get("mask"),
+    }
+
+
+def _decode(record: Record, labels: LabelSpace) -> Panoptic:
+    meanings = {composed(category.name): Meaning(category) for category in labels.categories}
+    shapes = [
+        Shape(
+            meanings.get(s["label"]),
+            n if s["group"] is None else str(s["group"]),
+            partial(_paint, s),
+        )
+        for n, s in enumerate(record["segments_info"])
+    ]
+    return flatten_shapes(record, shapes)
+
+
+def _paint(shape: Json, canvas: np.ndarray, id: int) -> None:
+    """Outlines count as inside, as in labelme's own converters. Only the shape's box is drawn."""
+    points = np.array(shape["points"])
+    if shape["kind"] == "circle":
+        points = points[0] + np.array([[-1], [1]]) * math.dist(*points[:2])
+    height, width = canvas.shape
+    left, top = points.min(axis=0).clip(0, (width, height)).astype(int)
+    right, bottom = (points.max(axis=0) + 2).clip(0, (width, height)).astype(int)
+    stencil = Image.new("L", (right - left, bottom - top))
+    points -= (left, top)
+    box: Any = [*points.min(axis=0), *points.max(axis=0)]
+    match shape["kind"]:
+        case "mask":
+            with open_image("a mask", embedded(shape["mask"] or "")) as mask:
+                stencil.paste(mask.convert("L"), (int(box[0]), int(box[1])))
+        case "rectangle":
+            ImageDraw.Draw(stencil).rectangle(box, fill=1)
+        case "circle":
+            ImageDraw.Draw(stencil).ellipse(box, fill=1)
+        case _:
+            ImageDraw.Draw(stencil).polygon(points.ravel().tolist(), fill=1)
+    canvas[top:bottom, left:right][np.asarray(stencil) > 0] = id

@@ -1,0 +1,1 @@
+"""`sunet demo`: generated street scenes, and a small SUNet that learns them."""

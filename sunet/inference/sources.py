@@ -1,0 +1,65 @@
+"""What `sunet predict` is given: pictures, videos, folders, globs or a data set."""
+
+import glob
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from sunet.data.catalog import find_dataset
+from sunet.data.records import Dataset, ReadOptions, Record
+from sunet.errors import InputError
+from sunet.naming import unique_names
+from sunet.pictures import PICTURE_SUFFIXES, find_files
+
+VIDEO_SUFFIXES = frozenset(
+    {".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm", ".mpg", ".mpeg", ".wmv"}
+)
+# Photos that Pillow cannot read are reported, rather than passed over as if they were not there.
+SUFFIXES = PICTURE_SUFFIXES | VIDEO_SUFFIXES | {".heic", ".heif"}
+
+
+@dataclass(frozen=True)
+class Source:
+    """A picture or a video. No other source has its `name`, after which its outputs are called."""
+
+    path: Path
+    name: str
+    record: Record | None = None
+
+    @property
+    def is_video(self) -> bool:
+        return self.path.suffix.lower() in VIDEO_SUFFIXES
+
+
+def find_sources(
+    inputs: Sequence[str], options: ReadOptions, earlier_outputs: Sequence[Path] = ()
+) -> tuple[list[Source], Dataset | None]:
+    """The sources, and the data set if the input is one. Folders skip `earlier_outputs`."""
+    if len(inputs) == 1:
+        if dataset := find_dataset(inputs[0], options):
+            paths = [Path(record["file_name"]) for record in dataset.records]
+            names = unique_names(paths, [record["name"] for record in dataset.records])
+            return list(map(Source, paths, names, dataset.records)), dataset
+    elif labels := next((text for text in inputs if text.lower().endswith(".json")), None):
+        raise InputError(f"{labels}: a data set must be the only INPUT, since it sets the classes")
+
+    files = {file.resolve(): file for text in inputs for file in _expand(text, earlier_outputs)}
+    paths = list(files.values())
+    return list(map(Source, paths, unique_names(paths, [path.stem for path in paths]))), None
+
+
+def _expand(text: str, skipped: Sequence[Path]) -> list[Path]:
+    path = Path(text).expanduser()
+    if path.is_file() or not (path.exists() or glob.escape(text) != text):
+        return [path]  # if it is missing, that is reported in its turn
+    matches = [path] if path.is_dir() else map(Path, sorted(glob.glob(str(path), recursive=True)))  # noqa: PTH207
+    skipped = [folder.resolve() for folder in skipped]
+    files = [
+        file
+        for match in matches
+        for file in (find_files(match, SUFFIXES) if match.is_dir() else [match])
+        if file.suffix.lower() in SUFFIXES and not any(map(file.resolve().is_relative_to, skipped))
+    ]
+    if not files:
+        raise InputError(f"{text}: no pictures or videos there")
+    return files
