@@ -1,4 +1,4 @@
-"""Packaging: metadata is in pyproject.toml; this file puts configs/ inside the installed package."""
+"""Metadata is in pyproject.toml; this file puts configs/ inside the installed package."""
 
 from setuptools import find_packages, setup
 

@@ -42,3 +42,6 @@ MODEL:
 INPUT:
   FORMAT: "RGB"
   MASK_FORMAT: "bitmask"
+TEST:
+  AUG:
+    MIN_SIZES: []  # so SUNET.INPUT.TTA_SCALES apply

@@ -96,6 +96,7 @@ def build_parser() -> argparse.ArgumentParser:
 def _model(add: Callable[..., Any]) -> None:
     add("checkpoint", metavar="CHECKPOINT", help="such as DIR/model_final.pth")
     add("--config", metavar="NAME_OR_FILE", help="for weights that hold no config")
+    add("--tta", action="store_true", help="average over flips and scales: slower, often better")
 
 
 def _data(add: Callable[..., Any]) -> None:

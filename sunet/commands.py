@@ -4,6 +4,7 @@ import json
 import logging
 from argparse import Namespace
 from pathlib import Path
+from typing import Any
 
 from sunet.checkpoint.weights import read_weights
 from sunet.config import get_config
@@ -26,7 +27,6 @@ from sunet.evaluation.tables import format_results, without_nan
 from sunet.inference.batch import predict_files
 from sunet.inference.predictor import Predictor
 from sunet.inference.trained_model import TrainedModel
-from sunet.labels import LabelSpace
 
 logger = logging.getLogger(__name__)
 
@@ -60,15 +60,17 @@ def train(args: Namespace) -> None:
 
 def evaluate(args: Namespace) -> None:
     """Score a checkpoint on a data set: PQ, mask AP and mIoU."""
-    model = TrainedModel.load(args.checkpoint, args.config, args.overrides)
+    model = TrainedModel.load(args.checkpoint, args.config, _model_overrides(args))
     dataset = labelled_part(open_dataset(args.data, _read_options(args, known=model.labels)))
     evaluate_all(model, [dataset], args.out)
 
 
 def predict(args: Namespace) -> None:
     """Label pictures and videos."""
-    predictor = Predictor(args.checkpoint, args.overrides, config=args.config)
-    predict_files(predictor, args.inputs, args.out, _read_options(args, known=predictor.labels))
+    predictor = Predictor(args.checkpoint, _model_overrides(args), config=args.config)
+    predict_files(
+        predictor, args.inputs, args.out, _read_options(args, known=predictor.labels, whole=True)
+    )
 
 
 def score(args: Namespace) -> None:
@@ -85,7 +87,7 @@ def score(args: Namespace) -> None:
 
 def check(args: Namespace) -> None:
     """Find every problem in a data set, and show what it holds."""
-    options = _read_options(args, split="train")
+    options = _read_options(args, split="train", whole=True)
     dataset = open_dataset(args.data, options)
     check_stuff_names([dataset], options)
     survey(dataset, args.out)
@@ -108,7 +110,9 @@ def train_net(args: Namespace) -> None:
         evaluate_all(model, datasets, Path(cfg.OUTPUT_DIR) / "inference")
 
 
-def _read_options(
-    args: Namespace, split: str = "val", known: LabelSpace | None = None
-) -> ReadOptions:
-    return ReadOptions(split, args.images, args.stuff, known)
+def _model_overrides(args: Namespace) -> list[Any]:
+    return [*args.overrides, *(["TEST.AUG.ENABLED", True] if args.tta else [])]
+
+
+def _read_options(args: Namespace, **options: Any) -> ReadOptions:
+    return ReadOptions(images=args.images, stuff=args.stuff, **options)

@@ -31,11 +31,21 @@ def add_sunet_config(cfg: CfgNode) -> None:
     node.BLOCK.TYPE = "pixel_relation"
     node.BLOCK.STAGES = ["res3", "res4"]
 
+    node.EFFICIENTNET = CfgNode()
+    node.EFFICIENTNET.NAME = "tf_efficientnet_b5"  # in timm
+    node.EFFICIENTNET.STRIPPED = True  # no squeeze-and-excitation, and leaky ReLU for swish
+    node.EFFICIENTNET.FROZEN_NORMS = False  # ImageNet's statistics suit only an unstripped one
+    # Save memory in the EfficientNet and EfficientPS's semantic head by running them twice.
+    node.RECOMPUTE_ACTIVATIONS = False
+
     # The Convectional Network. Levels, width and norm come from MODEL.FPN.
     node.NECK = CfgNode()
     node.NECK.MERGE = "add"  # how the two pathways meet: "add" or "concat"
     node.NECK.ATTENTION = True  # channel attention after they meet; off, it is a 2-way FPN
     node.NECK.GLOBAL_CONTEXT = False  # UPSNet's image-level term, used on COCO
+    # "plain", or EfficientPS's layers with synchronised norm and leaky ReLU, whose 3×3
+    # convolutions are "standard" or "separable".
+    node.NECK.CONVS = "plain"
     node.NECK.TOP_BLOCK = "p6"  # further levels: "p6" (R-CNN), "p6p7" (RetinaNet) or "none"
 
     # DeformableSemanticHead: the widths of the tower that all levels share.
@@ -43,6 +53,10 @@ def add_sunet_config(cfg: CfgNode) -> None:
     node.TOWER.DIMS = [128, 128]
     node.TOWER.DEFORMABLE = True
     node.TOWER.NORM = ""
+
+    node.SEPARABLE_MASK_HEAD = True  # of EfficientPSMaskHead
+    # One semantic channel for all things, channel 0, as in Detectron2's Panoptic FPN.
+    node.MERGED_THINGS = False
 
     # Loss = λs·(L_sem + ROI_WEIGHT·L_roi) + λi·L_instance + λp·L_panoptic.
     # λs is Detectron2's MODEL.SEM_SEG_HEAD.LOSS_WEIGHT.
@@ -54,10 +68,16 @@ def add_sunet_config(cfg: CfgNode) -> None:
 
     # Thresholds on score, overlap and stuff area are Detectron2's MODEL.PANOPTIC_FPN.COMBINE.*.
     node.FUSION = CfgNode()
-    node.FUSION.NAME = "PanopticHead"
+    node.FUSION.NAME = "PanopticHead"  # or "AdaptiveFusion" or "HeuristicMerge"
+    node.FUSION.MASK_SCALE = 4.0  # AdaptiveFusion's α
     # Share of the true instances that the panoptic head trains on; the rest teach it "unknown".
     # At 1.0 there is no unknown channel.
     node.FUSION.KEEP_FRACTION = 0.7
+
+    node.INPUT = CfgNode()
+    node.INPUT.MAX_SIDE = 0  # larger pictures are scaled down before all else; 0 for no limit
+    node.INPUT.SCALE_RANGE = []  # [low, high]: scale at random, then crop to the size before
+    node.INPUT.TTA_SCALES = [0.75, 1.0, 1.25, 1.5]  # used if TEST.AUG.MIN_SIZES is empty
 
     # What a data set's files cannot say; the commands' --stuff, --images and --val-images.
     node.DATA = CfgNode()
@@ -65,6 +85,10 @@ def add_sunet_config(cfg: CfgNode) -> None:
     node.DATA.IMAGES = ""
     node.DATA.VAL_IMAGES = ""
     node.DATA.HOLDOUT = 0.0  # share of each training set to validate on if DATASETS.TEST is empty
+    node.DATA.REPEAT = 1.0  # how often an epoch draws each image
+    # [set, KEY, VALUE] for the input, repeat and fusion keys of one data set, which is given by its
+    # name or as coco, cityscapes, kitti, vistas, viper or wilddash.
+    node.DATA.PER_SET = [["vistas", "SUNET.INPUT.MAX_SIDE", 1920]]
 
     node.SOLVER = CfgNode()
     node.SOLVER.OPTIMIZER = "SGD"  # or "AdamW"
@@ -100,10 +124,23 @@ def apply_overrides(cfg: CfgNode, overrides: Sequence[Any]) -> None:
         raise InputError(f"config overrides come in KEY VALUE pairs, but got {list(overrides)}")
     for key, value in zip(overrides[::2], overrides[1::2]):
         _set(cfg, key, value)
+        if key != "SUNET.DATA.PER_SET":  # what the user sets holds for every data set
+            cfg.SUNET.DATA.PER_SET = [entry for entry in cfg.SUNET.DATA.PER_SET if entry[1] != key]
+
+
+def config_for_set(cfg: CfgNode, *names: str) -> CfgNode:
+    """A copy with the `SUNET.DATA.PER_SET` values of the data set that has these names."""
+    cfg = cfg.clone()
+    for entry in cfg.SUNET.DATA.PER_SET:
+        if len(entry) != 3:
+            raise InputError(f"SUNET.DATA.PER_SET: {entry} is not [set, KEY, VALUE]")
+        if entry[0] in names:
+            _set(cfg, entry[1], entry[2], source="SUNET.DATA.PER_SET: ")
+    return cfg
 
 
 def shipped_configs() -> list[str]:
-    files = (path for path in CONFIG_DIR.rglob("*.yaml") if not path.name.startswith("base"))
+    files = (path for path in CONFIG_DIR.rglob("*.yaml") if not path.name.startswith("base_"))
     return sorted(path.relative_to(CONFIG_DIR).with_suffix("").as_posix() for path in files)
 
 

@@ -1,15 +1,53 @@
 """Classes across data sets: joining label spaces, and finding one in another."""
 
 import re
+import unicodedata
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
 from sunet.labels import UNLABELLED, Category, LabelSpace
 
+# The Robust Vision Challenge's classes that go by other names in COCO, Vistas (long and readable
+# forms) and WildDash. With plain name matching, its six data sets give 109 things and 77 stuff.
+SYNONYMS = {
+    "pavement-merged": "sidewalk",
+    "building-other-merged": "building",
+    "fence-merged": "fence",
+    "sky-other-merged": "sky",
+    "wall-other-merged": "wall",
+    "mountain-merged": "mountain",
+    "water-other": "water",
+    "railroad": "rail track",
+    "other rider": "rider",
+    "on rails": "train",
+    "marking--general": "road marking",
+    "lane marking - general": "road marking",
+    "object--traffic-sign--front": "traffic sign",
+    "traffic sign (front)": "traffic sign",
+}
+VISTAS_ROOTS = tuple(
+    f"{root}--"
+    for root in ("animal", "construction", "human", "marking", "nature", "object", "void")
+)
+
+
+def _squeezed(name: str) -> str:
+    return re.sub(r"[\s_-]+", "", unicodedata.normalize("NFC", name).casefold())
+
+
+_SYNONYMS = {_squeezed(name): common for name, common in SYNONYMS.items()}
+
+
+def common_name(name: str) -> str:
+    """A class's name across data sets. Vistas' long names lose their path."""
+    last = name.rpartition("--")[2] if name.startswith(VISTAS_ROOTS) else name
+    return _SYNONYMS.get(_squeezed(name)) or _SYNONYMS.get(_squeezed(last), last)
+
 
 def concept(category: Category) -> tuple[str, bool]:
     """What classes of different data sets must share to be one: a name, and thing or stuff."""
-    return re.sub(r"[\s_-]+", " ", category.name.casefold()).strip(), category.isthing
+    return _squeezed(common_name(category.name)), category.isthing
 
 
 def join(spaces: Sequence[LabelSpace]) -> LabelSpace:
@@ -20,7 +58,15 @@ def join(spaces: Sequence[LabelSpace]) -> LabelSpace:
     for space in spaces:
         known = _match(joint, space.categories)
         joint += [category for category in space.categories if category.id not in known]
-    return LabelSpace(c if c == UNLABELLED else replace(c, id=n) for n, c in enumerate(joint, 1))
+    uses = Counter(map(concept, joint))
+
+    def name(category: Category) -> str:
+        """The common name, unless one data set tells synonyms apart."""
+        return common_name(category.name) if uses[concept(category)] == 1 else category.name
+
+    return LabelSpace(
+        c if c == UNLABELLED else replace(c, id=n, name=name(c)) for n, c in enumerate(joint, 1)
+    )
 
 
 def find_channels(model: LabelSpace, dataset: LabelSpace) -> dict[int, int]:

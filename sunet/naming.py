@@ -20,12 +20,14 @@ def unique_names(paths: Sequence[Path], wanted: Sequence[str]) -> list[str]:
     absolute = [Path(os.path.normpath(path.absolute())) for path in paths]
     root = os.path.commonpath([path.parent for path in absolute]) if paths else ""
     for longer in (
-        lambda n: absolute[n].relative_to(root).with_suffix("").as_posix(),
-        lambda n: f"{names[n]}_{paths[n].suffix[1:]}",
-        lambda n: f"{names[n]}_{n}",
+        lambda n, _: absolute[n].relative_to(root).with_suffix("").as_posix(),
+        lambda n, name: f"{name}_{paths[n].suffix[1:]}",
+        lambda n, name: f"{name}_{n}",
     ):
         uses = Counter(name.casefold() for name in names)
-        names = [longer(n) if uses[name.casefold()] > 1 else name for n, name in enumerate(names)]
+        names = [
+            longer(n, name) if uses[name.casefold()] > 1 else name for n, name in enumerate(names)
+        ]
     return names
 
 

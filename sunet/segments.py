@@ -97,7 +97,7 @@ class Segment:
 def check_segment_limit(count: int) -> None:
     if count > MAX_SEGMENTS:
         raise InputError(
-            f"{count:,} segments are over the limit of {MAX_SEGMENTS:,} in one image. Cut it into tiles"
+            f"{count:,} segments in one image are over the limit of {MAX_SEGMENTS:,}. Cut it up"
         )
 
 

@@ -89,9 +89,10 @@ def _modules(names: Iterable[str]) -> str:
 
     def part(name: str) -> str:
         if name.startswith(BOTTOM_UP):
-            return "backbone.bottom_up" + (" context blocks" if ".activation." in name else "")
+            blocks = " context blocks" if ".activation." in name else " gates" * (".se." in name)
+            return f"backbone.bottom_up{blocks}"
         path = name.split(".")[:-1] or [name]
-        depth = 3 if path[0] == "roi_heads" and path[-1] == "predictor" else 2
-        return re.sub(r"\d+$", "*", ".".join(path[:depth]))
+        is_last_layer = path[-1] == "predictor"
+        return re.sub(r"\d+$", "*", ".".join(path if is_last_layer else path[:2]))
 
     return name_some(dict.fromkeys(map(part, names)), 12)

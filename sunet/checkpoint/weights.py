@@ -81,7 +81,10 @@ def _from_checkpoint(source: str, content: dict[str, Any]) -> Weights:
             f"{source}: checkpoint format {content['format_version']} is newer than this version "
             f"of sunet reads ({FORMAT_VERSION}). Upgrade sunet"
         )
-    cfg, labels = config_from_dict(content["config"]), LabelSpace.from_json(content["labels"])
+    try:
+        cfg, labels = config_from_dict(content["config"]), LabelSpace.from_json(content["labels"])
+    except (KeyError, TypeError, AttributeError):
+        raise InputError(f"{source}: its config or its classes are damaged") from None
     convention = Convention.of(cfg)
     return Weights(source, content["model"], convention, cfg, labels, content.get("trainer"))
 
@@ -139,8 +142,17 @@ def _rename_classifier(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
             name = re.sub(r"^layer(\d)", lambda layer: f"res{int(layer[1]) + 1}", name)
             name = re.sub(r"bn(\d)", r"conv\1.norm", name if name[:3] == "res" else f"stem.{name}")
             name = name.replace("downsample.0", "shortcut").replace("downsample.1", "shortcut.norm")
+        else:
+            name = re.sub(r"^(blocks\.(\d+)\.\d+\.)?bn(\d)", _efficientnet_norm, name)
         renamed[BOTTOM_UP + name] = tensor
     return renamed
+
+
+def _efficientnet_norm(name: re.Match[str]) -> str:
+    """timm numbers a block's norms; we name each after its convolution."""
+    block, stage, number = name.groups()
+    convs = {None: ("stem", "head"), "0": ("dw", "pw")}.get(stage, ("pw", "dw", "pwl"))
+    return f"{block or ''}conv_{convs[int(number) - 1]}.norm"
 
 
 def _from_caffe2(blobs: dict[str, Tensor]) -> dict[str, Tensor]:

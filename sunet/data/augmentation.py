@@ -1,13 +1,50 @@
 """The image transforms that a config asks for."""
 
+import numpy as np
 from detectron2.config import CfgNode
 from detectron2.data import detection_utils
 from detectron2.data import transforms as T
 
 
+class LimitLongSide(T.Augmentation):
+    def __init__(self, limit: int) -> None:
+        self.limit = limit
+
+    def get_transform(self, image: np.ndarray) -> T.Transform:
+        return _scaled(image, min(self.limit / max(image.shape[:2]), 1))
+
+
+class ScaleAndCrop(T.Augmentation):
+    """Scale by a random factor, then crop at random to no more than the size before."""
+
+    def __init__(self, low: float, high: float) -> None:
+        self.low, self.high = low, high
+
+    def get_transform(self, image: np.ndarray) -> T.Transform:
+        scale = np.random.uniform(self.low, self.high)
+        height, width = image.shape[:2]
+        if scale <= 1:
+            return _scaled(image, scale)
+        left, top = (np.random.randint(round(side * scale) - side + 1) for side in (width, height))
+        return T.TransformList([_scaled(image, scale), T.CropTransform(left, top, width, height)])
+
+
 def build_augmentations(cfg: CfgNode, is_train: bool) -> list[T.Augmentation]:
-    """Detectron2's resize and flip. A crop comes after the resize, so it sets the input size."""
-    augmentations = detection_utils.build_augmentation(cfg, is_train)
+    """Detectron2's resize and flip. A crop comes after all resizing, so it sets the input size."""
+    resize, *flip = detection_utils.build_augmentation(cfg, is_train)
+    ours = cfg.SUNET.INPUT
+    steps = [LimitLongSide(ours.MAX_SIDE), resize] if ours.MAX_SIDE else [resize]
+    if is_train and ours.SCALE_RANGE:
+        steps.append(ScaleAndCrop(*ours.SCALE_RANGE))
     if is_train and cfg.INPUT.CROP.ENABLED:
-        augmentations.insert(1, T.RandomCrop(cfg.INPUT.CROP.TYPE, cfg.INPUT.CROP.SIZE))
-    return augmentations
+        steps.append(T.RandomCrop(cfg.INPUT.CROP.TYPE, cfg.INPUT.CROP.SIZE))
+    return steps + flip
+
+
+def _scaled(image: np.ndarray, scale: float) -> T.Transform:
+    if scale == 1:
+        return T.NoOpTransform()
+    height, width = image.shape[:2]
+    return T.ResizeTransform(
+        height, width, max(round(height * scale), 1), max(round(width * scale), 1)
+    )

@@ -1,6 +1,7 @@
 """From what the user typed, a registered name, a JSON or a folder, to a `Dataset`."""
 
 import gc
+import os
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -10,15 +11,21 @@ from typing import Any
 
 from detectron2.data import DatasetCatalog, MetadataCatalog
 
+from sunet.data.readers.benchmarks import apply_benchmark_rules, find_vistas_json
 from sunet.data.readers.cityscapes import read_cityscapes, read_kitti
 from sunet.data.readers.coco_instances import read_coco_instances
 from sunet.data.readers.coco_panoptic import read_coco_panoptic
 from sunet.data.readers.labelme import read_labelme
+from sunet.data.readers.viper import read_viper
 from sunet.data.records import Dataset, ReadOptions
 from sunet.errors import InputError, name_some
 from sunet.formats import is_prediction_file, read_json
 
-FOLDER_READERS: list[Callable[[Path, ReadOptions], Dataset | None]] = [read_cityscapes, read_kitti]
+FOLDER_READERS: list[Callable[[Path, ReadOptions], Dataset | None]] = [
+    read_cityscapes,
+    read_kitti,
+    read_viper,
+]
 
 
 def open_dataset(name: str, options: ReadOptions | None = None) -> Dataset:
@@ -36,7 +43,7 @@ def open_dataset(name: str, options: ReadOptions | None = None) -> Dataset:
 
 def find_dataset(name: str, options: ReadOptions) -> Dataset | None:
     """Like `open_dataset`, but None for a name that stands for no data set."""
-    path = Path(name).expanduser()
+    path = resolve(name)
     if options.images and not options.images.is_dir():
         raise InputError(f"{options.images}: no such folder of images")
     if name in DatasetCatalog:
@@ -48,6 +55,13 @@ def find_dataset(name: str, options: ReadOptions) -> Dataset | None:
     else:
         return None
     return dataset and replace(dataset, name=name)
+
+
+def resolve(name: str) -> Path:
+    """A relative path that does not exist is also sought under $DETECTRON2_DATASETS."""
+    path = Path(name).expanduser()
+    under_root = Path(os.environ.get("DETECTRON2_DATASETS", "datasets")).expanduser() / path
+    return under_root if under_root.exists() and not path.exists() else path
 
 
 def register_dataset(dataset: Dataset) -> str:
@@ -66,7 +80,8 @@ def read_json_dataset(path: Path, options: ReadOptions, png_folder: Path | None 
     """A COCO panoptic or instances file."""
     with parsed_coco(path) as (content, is_panoptic):
         if is_panoptic:
-            return read_coco_panoptic(path, content, options, png_folder=png_folder)
+            dataset = read_coco_panoptic(path, content, options, png_folder=png_folder)
+            return apply_benchmark_rules(dataset, options)
         return read_coco_instances(path, content, options)
 
 
@@ -108,6 +123,8 @@ def _read_folder(folder: Path, options: ReadOptions) -> Dataset | None:
     for reader in FOLDER_READERS:
         if dataset := reader(folder, options):
             return dataset
+    if vistas := find_vistas_json(folder, options):
+        return read_json_dataset(vistas, options)
     files = [
         file
         for place in (folder, folder / "annotations")
@@ -144,8 +161,9 @@ def _read_registered(name: str, options: ReadOptions) -> Dataset:
     if is_cityscapes and (dataset := read_cityscapes(source, options)):
         return dataset
     options = replace(options, images=options.images or Path(pictures))
-    pngs = metadata.get("panoptic_root")
-    return read_json_dataset(Path(json_file), options, png_folder=pngs and Path(pngs))
+    # Detectron2 expects COCO's PNGs to have been moved; as downloaded they lie beside the JSON.
+    pngs = Path(metadata.get("panoptic_root") or source.with_suffix(""))
+    return read_json_dataset(source, options, png_folder=pngs if pngs.is_dir() else None)
 
 
 @contextmanager

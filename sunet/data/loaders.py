@@ -17,6 +17,7 @@ from detectron2.data.common import AspectRatioGroupedDataset, DatasetFromList
 from detectron2.data.samplers import InferenceSampler, RepeatFactorTrainingSampler, TrainingSampler
 from detectron2.utils import comm
 
+from sunet.config import config_for_set
 from sunet.data.mapper import PanopticMapper
 from sunet.data.records import Dataset
 from sunet.data.statistics import objects_per_image
@@ -37,15 +38,20 @@ def train_batches(
             f"SOLVER.IMS_PER_BATCH is {cfg.SOLVER.IMS_PER_BATCH}, which "
             f"{comm.get_world_size()} processes cannot share equally"
         )
+    configs = [config_for_set(cfg, dataset.name, dataset.kind) for dataset in datasets]
     mappers = [
-        PanopticMapper(cfg, True, labels=d.labels, model_labels=model_labels) for d in datasets
+        PanopticMapper(own, True, labels=dataset.labels, model_labels=model_labels)
+        for own, dataset in zip(configs, datasets)
     ]
+    repeats = torch.cat(
+        [torch.full([len(d.records)], own.SUNET.DATA.REPEAT) for own, d in zip(configs, datasets)]
+    )
     samples = _Samples(datasets, mappers)
     sizes = np.array([(r["height"], r["width"]) for d in datasets for r in d.records])
     seeds = np.random.default_rng([cfg.SEED, comm.get_rank()])
     draws = (
         {"draw": (int(i), int(seeds.integers(2**32))), "height": sizes[i, 0], "width": sizes[i, 1]}
-        for i in _sampler(cfg, datasets, mappers)
+        for i in _sampler(cfg, datasets, mappers, repeats)
     )
     groups: Iterable[list[dict[str, Any]]]
     if cfg.DATALOADER.ASPECT_RATIO_GROUPING:
@@ -72,13 +78,15 @@ class EvaluationBatches:
 
 
 def _sampler(
-    cfg: CfgNode, datasets: Sequence[Dataset], mappers: Sequence[PanopticMapper]
+    cfg: CfgNode,
+    datasets: Sequence[Dataset],
+    mappers: Sequence[PanopticMapper],
+    repeats: torch.Tensor,
 ) -> Iterable[int]:
-    """Detectron2's samplers. Images without objects are left out by a repeat factor of 0."""
+    """Detectron2's samplers, on each image's `repeats`. Those that are left out get 0."""
     name, drop_empty = cfg.DATALOADER.SAMPLER_TRAIN, cfg.DATALOADER.FILTER_EMPTY_ANNOTATIONS
     if name not in ("TrainingSampler", "RepeatFactorTrainingSampler"):
         raise InputError(f"DATALOADER.SAMPLER_TRAIN: {name} is not supported")
-    repeats = torch.ones(sum(len(dataset.records) for dataset in datasets))
     if drop_empty or name == "RepeatFactorTrainingSampler":
         images = [
             {"annotations": [{"category_id": mapper.channels[id]} for id in objects]}

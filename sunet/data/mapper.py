@@ -19,6 +19,12 @@ from sunet.labels import LabelSpace
 from sunet.segments import Panoptic, Runs
 
 
+def to_network_image(picture: np.ndarray, image_format: str) -> torch.Tensor:
+    """(H, W, 3) RGB -> (3, H, W) uint8, in the network's channel order."""
+    pixels = picture[:, :, ::-1] if image_format == "BGR" else picture
+    return torch.from_numpy(pixels.copy()).permute(2, 0, 1)
+
+
 class PanopticMapper(DatasetMapper):
     """Maps the records of one data set.
 
@@ -28,6 +34,7 @@ class PanopticMapper(DatasetMapper):
     Args:
         labels: the data set's classes. Without them, only `network_input` works.
         model_labels: the classes to train, if they are not the data set's own.
+        keep_picture: add the "picture" as it was read, for test-time augmentation.
     """
 
     @configurable
@@ -40,6 +47,7 @@ class PanopticMapper(DatasetMapper):
         labels: LabelSpace | None = None,
         model_labels: LabelSpace | None = None,
         ignore_value: int = -1,
+        keep_picture: bool = False,
     ) -> None:
         super().__init__(is_train, augmentations=augmentations, image_format=image_format)
         self.labels = labels or LabelSpace([])
@@ -47,6 +55,7 @@ class PanopticMapper(DatasetMapper):
         self.channels: Mapping[int, int] = find_channels(model_labels, self.labels)
         self.num_stuff = len(model_labels.stuff)
         self.ignore_value = ignore_value
+        self.keep_picture = keep_picture
 
     @classmethod
     def from_config(cls, cfg: CfgNode, is_train: bool = True) -> dict[str, Any]:
@@ -55,6 +64,7 @@ class PanopticMapper(DatasetMapper):
             "augmentations": build_augmentations(cfg, is_train),
             "image_format": cfg.INPUT.FORMAT,
             "ignore_value": cfg.MODEL.SEM_SEG_HEAD.IGNORE_VALUE,
+            "keep_picture": cfg.TEST.AUG.ENABLED and not is_train,
         }
 
     def __call__(self, record: Record) -> dict[str, Any]:
@@ -68,9 +78,9 @@ class PanopticMapper(DatasetMapper):
         """(H, W, 3) RGB -> the model's input, and the transforms that were applied."""
         augmented = T.AugInput(picture)
         transforms = self.augmentations(augmented)
-        pixels = augmented.image[:, :, ::-1] if self.image_format == "BGR" else augmented.image
-        image = torch.from_numpy(pixels.copy()).permute(2, 0, 1)
-        return {"image": image, "height": picture.shape[0], "width": picture.shape[1]}, transforms
+        image = to_network_image(augmented.image, self.image_format)
+        sample = {"image": image, "height": picture.shape[0], "width": picture.shape[1]}
+        return sample | ({"picture": picture} if self.keep_picture else {}), transforms
 
     def _targets(self, truth: Panoptic, transforms: T.Transform) -> dict[str, Any]:
         """All targets come from one transformed id map, so they cannot drift apart."""

@@ -1,6 +1,7 @@
 """The one kind of record that every reader produces."""
 
 import base64
+import hashlib
 import io
 import unicodedata
 from collections.abc import Callable
@@ -42,12 +43,14 @@ class ReadOptions:
         images: the folder of pictures, where the layout does not tell.
         stuff: names of the stuff classes, for files that do not mark them.
         known: classes of the model or training set at hand, which stand in for `stuff`.
+        whole: take all of a data set that has no official split, and that we would divide.
     """
 
     split: str = "val"
     images: Path | None = None
     stuff: tuple[str, ...] | None = None
     known: LabelSpace | None = None
+    whole: bool = False
 
     def stuff_names(self) -> set[str] | None:
         if self.stuff is not None:
@@ -63,6 +66,7 @@ class Dataset:
         name: as the user gave it.
         layout: which reader it came from.
         problems: faults met while reading. They are collected so that all can be told at once.
+        kind: the benchmark, if it is a known one, for `SUNET.DATA.PER_SET`.
     """
 
     name: str
@@ -70,6 +74,7 @@ class Dataset:
     labels: LabelSpace
     records: list[Record]
     problems: tuple[str, ...] = ()
+    kind: str = ""
 
     def files(self) -> set[Path]:
         """Its pictures and label files."""
@@ -109,6 +114,13 @@ def make_record(
         "segments_info": segments_info,
         "decode": decode,
     }
+
+
+def split_records(records: list[Record], count: int) -> tuple[list[Record], list[Record]]:
+    """The rest, and `count` records drawn by a hash of their names: a seeded, stable draw."""
+    order = sorted(records, key=lambda r: hashlib.sha256(ascii(r["name"]).encode()).digest())
+    drawn = set(map(id, order[:count]))
+    return [r for r in records if id(r) not in drawn], [r for r in records if id(r) in drawn]
 
 
 def read_record_picture(record: Record) -> np.ndarray:
@@ -153,6 +165,6 @@ def check_same_size(record: Record, labels: tuple[int, ...], picture: tuple[int,
             "Is one turned, perhaps by EXIF? Turn it back" if turned else "Export both at one size"
         )
         raise InputError(
-            f"{record['pan_seg_file_name']}: the size of the labels is {labels[1]}×{labels[0]}, but "
+            f"{record['pan_seg_file_name']}: the labels' size is {labels[1]}×{labels[0]}, but "
             f"{record['file_name']} is {picture[1]}×{picture[0]}. {fix}"
         )

@@ -1,15 +1,14 @@
 """The data sets that a config trains and evaluates on."""
 
-import hashlib
 import logging
 from dataclasses import replace
 from pathlib import Path
 
 from detectron2.config import CfgNode
 
-from sunet.data.catalog import open_dataset
+from sunet.data.catalog import open_dataset, resolve
 from sunet.data.checks import labelled_part
-from sunet.data.records import Dataset, ReadOptions, Record, composed
+from sunet.data.records import Dataset, ReadOptions, composed, split_records
 from sunet.errors import InputError, name_some
 from sunet.labels import LabelSpace
 
@@ -50,14 +49,14 @@ def check_stuff_names(datasets: list[Dataset], options: ReadOptions) -> None:
     if unknown := sorted(set(map(composed, options.stuff or ())) - stuff):
         names = (c.name for dataset in datasets for c in dataset.labels.categories if c.id >= 0)
         raise InputError(
-            f"{name_some(dataset.name for dataset in datasets)}: --stuff names {name_some(unknown)}, "
-            f"which is no class there, or is marked as a thing. The classes are {name_some(names, 30)}"
+            f"{name_some(d.name for d in datasets)}: --stuff names {name_some(unknown)}, which is "
+            f"no class there, or is marked as a thing. The classes are {name_some(names, 30)}"
         )
 
 
 def set_aside_validation(cfg: CfgNode, dataset: Dataset) -> tuple[Dataset, Dataset | None]:
     """The folder's own validation split if it has one, and else a held-out share of the images."""
-    if Path(dataset.name).is_dir() and (own := _own_validation_split(cfg, dataset)):
+    if own := _own_validation_split(cfg, dataset):
         logger.info(f"No --val was given: validating on the val split in {dataset.name}")
         return dataset, own
     count = min(max(round(cfg.SUNET.DATA.HOLDOUT * len(dataset.records)), 1), MOST_HELD_OUT)
@@ -73,15 +72,9 @@ def set_aside_validation(cfg: CfgNode, dataset: Dataset) -> tuple[Dataset, Datas
     return replace(dataset, records=rest), validation
 
 
-def split_records(records: list[Record], count: int) -> tuple[list[Record], list[Record]]:
-    """The rest, and `count` records drawn by a hash of their names: few move when more are added."""
-    order = sorted(records, key=lambda r: hashlib.sha256(ascii(r["name"]).encode()).digest())
-    drawn = set(map(id, order[:count]))
-    return [r for r in records if id(r) not in drawn], [r for r in records if id(r) in drawn]
-
-
 def _own_validation_split(cfg: CfgNode, dataset: Dataset) -> Dataset | None:
-    if dataset.layout == "labelme":
+    one_file = dataset.kind != "wilddash" and not resolve(dataset.name).is_dir()
+    if one_file or dataset.layout == "labelme":
         return None
     try:
         other = open_dataset(dataset.name, read_options(cfg, "val", dataset.labels))

@@ -118,7 +118,7 @@ class Scene:
     def _figure(
         self, name: str, x: float, ground: float, width: float, height: float
     ) -> Callable[[str, Sequence[float], tuple[int, ...]], None]:
-        """A painter for the parts of one object, in coordinates from 0 to 1. Near ones are larger."""
+        """Paints the parts of one object, in coordinates from 0 to 1. Near ones are larger."""
         nearness = (ground - self.horizon) / (self.height - self.horizon)
         extent = np.array([width, height]) * self.height * (0.6 + nearness)
         corner, code = np.array([x - extent[0] / 2, ground - extent[1]]), self._code(name)

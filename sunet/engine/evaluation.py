@@ -17,7 +17,7 @@ from sunet.evaluation.evaluators import PanopticQualityEvaluator, Results, Seman
 from sunet.evaluation.mask_ap import mask_ap_evaluator
 from sunet.evaluation.report import write_report
 from sunet.evaluation.tables import format_results
-from sunet.inference.trained_model import TrainedModel, class_view
+from sunet.inference.trained_model import TrainedModel
 from sunet.text import format_score, format_table
 
 logger = logging.getLogger(__name__)
@@ -37,18 +37,22 @@ def evaluate_all(
 
 def evaluate(model: TrainedModel, dataset: Dataset, out: Path | None = None) -> Results:
     """Score in the data set's own classes, log the tables, and write the report under `out`."""
-    view = class_view(model.labels, dataset.labels, dataset.name)
+    model = model.adapted_to(dataset)
     seconds = []
 
     def run(samples: list[dict[str, Any]]) -> list[dict[str, Any]]:
         start = time.perf_counter()
-        outputs = model(samples, "compact", view)  # ends by reading from the device
+        outputs = [model(sample, "compact") for sample in samples]  # ends by waiting on the device
         seconds.append(time.perf_counter() - start)
         return outputs
 
     quality = PanopticQualityEvaluator(dataset)
     evaluators = DatasetEvaluators(
-        [quality, mask_ap_evaluator(dataset), SemanticIoUEvaluator(dataset)]
+        [
+            quality,
+            mask_ap_evaluator(dataset),
+            SemanticIoUEvaluator(dataset, model.network.merged_things),
+        ]
     )
     batches = EvaluationBatches(model.cfg, dataset)
     if len(batches):

@@ -15,7 +15,7 @@ logger = logging.getLogger(__name__)
 
 
 class Stopped(SystemExit):
-    """A signal stopped the run, and it was saved. The exit status is the shell's for that signal."""
+    """A signal stopped the run, and it was saved. The exit status is 128 + the signal."""
 
 
 class SaveOnSignal(HookBase):

@@ -66,21 +66,25 @@ class SemanticIoUEvaluator(DatasetEvaluator):
     """IoU of the semantic branch on labelled pixels.
 
     mIoU averages the classes that occur in the truth or are predicted on labelled pixels, as
-    Cityscapes does.
+    Cityscapes does. With `merged_things`, all things are one class, as for Panoptic FPN.
     """
 
-    def __init__(self, dataset: Dataset) -> None:
-        self.labels = dataset.labels
+    def __init__(self, dataset: Dataset, merged_things: bool = False) -> None:
+        labels = dataset.labels
+        self.names = [labels.unique_name(category) for category in labels.categories]
+        if merged_things:
+            self.names[len(labels.stuff) :] = ["things"]
+        self.channels = {id: min(c, len(self.names) - 1) for id, c in labels.channel.items()}
         self.reset()
 
     def reset(self) -> None:
-        self.confusion = np.zeros((len(self.labels), len(self.labels)), dtype=np.int64)
+        self.confusion = np.zeros((len(self.names), len(self.names)), dtype=np.int64)
 
     def process(self, inputs: Samples, outputs: Samples) -> None:
         for sample, output in zip(inputs, outputs):
             predicted = output.get("sem_seg_labels")
             predicted = output["sem_seg"].argmax(dim=0) if predicted is None else predicted
-            channel_of = sample["truth"].channels(self.labels.channel)
+            channel_of = sample["truth"].channels(self.channels)
             overlaps = sample["truth"].runs.overlaps(Runs(predicted.cpu().numpy()))
             for (id, predicted_channel), pixels in overlaps.items():
                 if id in channel_of:
@@ -94,8 +98,8 @@ class SemanticIoUEvaluator(DatasetEvaluator):
         correct = confusion.diagonal()
         union = confusion.sum(axis=0) + confusion.sum(axis=1) - correct
         ious = {
-            f"IoU-{self.labels.unique_name(category)}": float(100 * hits / pixels)
-            for category, hits, pixels in zip(self.labels.categories, correct, union)
+            f"IoU-{name}": float(100 * hits / pixels)
+            for name, hits, pixels in zip(self.names, correct, union)
             if pixels
         }
         means = {

@@ -34,7 +34,7 @@ def predict_files(
     _refuse_to_overwrite(sources, dataset, json_file, folders)
     if dataset:
         refuse(dataset, dataset.problems)
-        predictor.report_in_classes_of(dataset)
+        predictor = predictor.adapted_to(dataset)
     pictures = [source for source in sources if not source.is_video]
     with (
         panoptic_writer(json_file, predictor.labels) as writer,

@@ -1,5 +1,6 @@
 """Prediction from Python."""
 
+import copy
 from collections.abc import Iterable, Iterator, Sequence
 from os import PathLike
 from pathlib import Path
@@ -13,9 +14,8 @@ from sunet.data.records import Dataset
 from sunet.errors import InputError
 from sunet.formats import write_picture
 from sunet.inference.output import panoptic_writer
-from sunet.inference.trained_model import TrainedModel, class_view
+from sunet.inference.trained_model import TrainedModel
 from sunet.labels import LabelSpace
-from sunet.modeling.class_view import ClassView
 from sunet.pictures import Picture, read_picture
 from sunet.runtime import keep_freed_memory, map_in_threads
 from sunet.segments import Panoptic, Segment
@@ -91,14 +91,19 @@ class Predictor:
         if reuse_memory:
             keep_freed_memory()
         self.model = TrainedModel.load(checkpoint, config, overrides)
-        self.labels = self.model.labels
-        self._view = ClassView()
         self._mapper = PanopticMapper(self.model.cfg, is_train=False)
 
-    def report_in_classes_of(self, dataset: Dataset) -> None:
-        """From now on use a data set's category ids, and predict no class that it lacks."""
-        self._view = class_view(self.model.labels, dataset.labels, dataset.name)
-        self.labels = dataset.labels
+    @property
+    def labels(self) -> LabelSpace:
+        """The classes that it reports."""
+        return self.model.labels
+
+    def adapted_to(self, dataset: Dataset) -> "Predictor":
+        """One that uses a data set's category ids, and predicts no class that the set lacks."""
+        adapted = copy.copy(self)
+        adapted.model = self.model.adapted_to(dataset)
+        adapted._mapper = PanopticMapper(adapted.model.cfg, is_train=False)
+        return adapted
 
     @overload
     def __call__(self, pictures: Picture) -> Prediction: ...  # type: ignore[overload-overlap]
@@ -125,5 +130,5 @@ class Predictor:
     def predict(self, prepared: Prepared) -> Prediction:
         """The second half: network and fusion."""
         picture, sample, source = prepared
-        (output,) = self.model([sample], "panoptic", self._view)
+        output = self.model(sample, "panoptic")
         return Prediction(Panoptic.from_output(output, self.labels), self.labels, picture, source)

@@ -13,16 +13,18 @@ from torch import nn
 
 from sunet.checkpoint.loading import load_exactly, match_convention
 from sunet.checkpoint.weights import Weights, read_weights
-from sunet.config import apply_overrides, get_config
+from sunet.config import apply_overrides, config_for_set, get_config
 from sunet.data.catalog import open_dataset
+from sunet.data.records import Dataset
 from sunet.data.splits import read_options
 from sunet.errors import InputError, name_some
+from sunet.inference.tta import observe_augmented
 from sunet.joint_labels import find_channels, join
-from sunet.labels import LabelSpace
+from sunet.labels import UNLABELLED, LabelSpace
 from sunet.layers.folding import bake_norms
 from sunet.modeling.class_view import ClassView
 from sunet.modeling.heads.instance import Float32Linear
-from sunet.modeling.meta_arch import Detail, PanopticRCNN
+from sunet.modeling.meta_arch import Detail, Evidence, PanopticRCNN
 from sunet.runtime import PRECISIONS, check_device
 from sunet.standard_labels import CITYSCAPES, COCO
 
@@ -30,13 +32,18 @@ logger = logging.getLogger(__name__)
 
 
 class TrainedModel:
-    """Owns a network with its norms folded and its weights stored in the precision of its work."""
+    """Owns a network with its norms folded and its weights stored in the precision of its work.
+
+    Attributes:
+        labels: the classes in which it reports.
+    """
 
     def __init__(self, network: PanopticRCNN, cfg: CfgNode, labels: LabelSpace) -> None:
         self.cfg = cfg
         self.labels = labels
         self.parameter_count = sum(parameter.numel() for parameter in network.parameters())
         self.network = network.eval()
+        self._view, self._fusion = ClassView(), network.fusion
         bake_norms(network)
         for module in network.requires_grad_(False).modules():
             dense = isinstance(module, nn.Conv2d | nn.ConvTranspose2d | nn.Linear)
@@ -78,11 +85,31 @@ class TrainedModel:
         load_exactly(network, weights)
         return cls(network, cfg, labels)
 
+    def adapted_to(self, dataset: Dataset) -> "TrainedModel":
+        """The same network in a data set's classes, with that set's input and fusion settings."""
+        adapted = copy.copy(self)
+        adapted.cfg, adapted.labels = (
+            config_for_set(self.cfg, dataset.name, dataset.kind),
+            dataset.labels,
+        )
+        adapted._view = class_view(self.labels, dataset.labels, dataset.name)
+        adapted._fusion = type(self._fusion)(adapted.cfg)
+        return adapted
+
     @torch.inference_mode()
-    def __call__(
-        self, samples: list[dict[str, Any]], detail: Detail, view: ClassView | None = None
-    ) -> list[dict[str, Any]]:
-        return self.network.inference(samples, detail=detail, view=view)
+    def __call__(self, sample: dict[str, Any], detail: Detail) -> dict[str, Any]:
+        """One sample of `PanopticMapper` -> the outputs that `PanopticRCNN.decide` describes."""
+
+        def observe(image: torch.Tensor) -> Evidence:
+            return self.network.observe([{"image": image}], self._view)[0]
+
+        augmented = self.cfg.TEST.AUG.ENABLED
+        evidence = (
+            observe_augmented(observe, sample, self.cfg) if augmented else observe(sample["image"])
+        )
+        return self.network.decide(
+            evidence, (sample["height"], sample["width"]), detail, self._fusion
+        )
 
 
 def build_network(cfg: CfgNode) -> PanopticRCNN:
@@ -105,8 +132,8 @@ def class_view(model: LabelSpace, labels: LabelSpace, dataset_name: str) -> Clas
     if labels == model:
         return ClassView()
     channels = find_channels(model, labels)
-    unknown = [category.name for category in labels.categories if category.id not in channels]
-    if not channels:
+    unknown = [c.name for c in labels.categories if c.id not in channels and c != UNLABELLED]
+    if not channels.keys() - {UNLABELLED.id}:
         raise InputError(
             f"{dataset_name}: the model knows none of its classes ({name_some(unknown)}). "
             f"It has {name_some(category.name for category in model.categories)}"
@@ -114,15 +141,16 @@ def class_view(model: LabelSpace, labels: LabelSpace, dataset_name: str) -> Clas
     if unknown:
         logger.warning(f"{dataset_name}: the model cannot predict {name_some(unknown)}")
     first_thing = len(model.stuff)
-    return ClassView(
-        stuff=[channels.get(category.id, -1) for category in labels.stuff],
-        things=[channels.get(c.id, first_thing - 1) - first_thing for c in labels.things],
-    )
+    stuff = [channels.get(category.id, -1) for category in labels.stuff]
+    things = [channels.get(c.id, first_thing - 1) - first_thing for c in labels.things]
+    return ClassView(stuff, things)
 
 
 def set_class_counts(cfg: CfgNode, labels: LabelSpace) -> None:
     cfg.MODEL.ROI_HEADS.NUM_CLASSES = len(labels.things)
-    cfg.MODEL.SEM_SEG_HEAD.NUM_CLASSES = len(labels)
+    cfg.MODEL.SEM_SEG_HEAD.NUM_CLASSES = (
+        len(labels.stuff) + 1 if cfg.SUNET.MERGED_THINGS else len(labels)
+    )
 
 
 def _labels_of_training_sets(cfg: CfgNode, weights: Weights) -> LabelSpace:

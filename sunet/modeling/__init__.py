@@ -1,6 +1,13 @@
-"""Backbones -> necks -> heads -> fusion and losses -> meta-architecture. Importing registers all."""
+"""Backbones -> necks -> heads -> fusion and losses -> meta-architecture, all registered here."""
 
 from sunet.modeling import meta_arch, pyramids
-from sunet.modeling.heads import deformable_semantic, rpn
+from sunet.modeling.heads import deformable_semantic, efficientps_mask, efficientps_semantic, rpn
 
-__all__ = ["deformable_semantic", "meta_arch", "pyramids", "rpn"]
+__all__ = [
+    "deformable_semantic",
+    "efficientps_mask",
+    "efficientps_semantic",
+    "meta_arch",
+    "pyramids",
+    "rpn",
+]

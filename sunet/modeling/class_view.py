@@ -24,7 +24,10 @@ class ClassView:
     def semantic(self, logits: SemanticLogits) -> SemanticLogits:
         if self.stuff is None or self.things is None:
             return logits
-        channels = [*self.stuff, *(k + logits.num_stuff if k >= 0 else -1 for k in self.things)]
+        things = [k + logits.num_stuff if k >= 0 else -1 for k in self.things]
+        if len(logits.values) == logits.num_stuff + 1:  # one channel stands for all things
+            things = [logits.num_stuff]
+        channels = [*self.stuff, *(things or [-1])]
         return replace(logits, values=_pick(logits.values, channels, 0), num_stuff=len(self.stuff))
 
     def detections(self, boxes: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:

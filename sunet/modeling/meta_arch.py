@@ -53,6 +53,7 @@ class PanopticRCNN(GeneralizedRCNN):
         sem_seg_head: has `layers(features)`, `common_stride`, `loss_weight` and `ignore_value`,
             as Detectron2's `SemSegFPNHead` does. Its channels are the stuff, then the things.
         num_stuff: how many of those channels are stuff.
+        merged_things: the head has instead one channel for all things, and that one first.
         instance_loss_weight, roi_loss_weight, hardest_fraction: see `SUNET.LOSS` in the config.
         precision: of the dense layers; "auto", "bf16" or "fp32".
         rcnn_arguments: those of `GeneralizedRCNN`.
@@ -65,6 +66,7 @@ class PanopticRCNN(GeneralizedRCNN):
         sem_seg_head: Any,
         fusion: Fusion,
         num_stuff: int,
+        merged_things: bool = False,
         instance_loss_weight: float = 1.0,
         roi_loss_weight: float = 0.0,
         hardest_fraction: float = 1.0,
@@ -75,6 +77,7 @@ class PanopticRCNN(GeneralizedRCNN):
         self.sem_seg_head = sem_seg_head
         self.fusion = fusion
         self.num_stuff = num_stuff
+        self.merged_things = merged_things
         self.instance_loss_weight = instance_loss_weight
         self.roi_loss_weight = roi_loss_weight
         self.hardest_fraction = hardest_fraction
@@ -86,11 +89,13 @@ class PanopticRCNN(GeneralizedRCNN):
     @classmethod
     def from_config(cls, cfg: CfgNode) -> dict[str, Any]:
         rcnn = super().from_config(cfg)
+        thing_channels = 1 if cfg.SUNET.MERGED_THINGS else cfg.MODEL.ROI_HEADS.NUM_CLASSES
         return {
             **rcnn,
             "sem_seg_head": build_sem_seg_head(cfg, rcnn["backbone"].output_shape()),
             "fusion": FUSION_REGISTRY.get(cfg.SUNET.FUSION.NAME)(cfg),
-            "num_stuff": cfg.MODEL.SEM_SEG_HEAD.NUM_CLASSES - cfg.MODEL.ROI_HEADS.NUM_CLASSES,
+            "num_stuff": cfg.MODEL.SEM_SEG_HEAD.NUM_CLASSES - thing_channels,
+            "merged_things": cfg.SUNET.MERGED_THINGS,
             "instance_loss_weight": cfg.SUNET.LOSS.INSTANCE_WEIGHT,
             "roi_loss_weight": cfg.SUNET.LOSS.ROI_WEIGHT,
             "hardest_fraction": cfg.SUNET.LOSS.HARDEST_FRACTION,
@@ -113,6 +118,7 @@ class PanopticRCNN(GeneralizedRCNN):
         truth = [sample["instances"].to(self.device) for sample in batched_inputs]
         labels = [sample["sem_seg"].to(self.device) for sample in batched_inputs]
         labels = [y.long().masked_fill(y == self.sem_seg_head.ignore_value, -1) for y in labels]
+        labels = [y.clamp(max=self.num_stuff) for y in labels] if self.merged_things else labels
         with self._autocast():
             images, features, logits = self._trunk(batched_inputs)
             proposals, rpn_losses = self.proposal_generator(images, features, truth)
@@ -129,25 +135,22 @@ class PanopticRCNN(GeneralizedRCNN):
         }
 
     @torch.no_grad()
-    def inference(
-        self,
-        batched_inputs: list[dict[str, Any]],
-        *,
-        detail: Detail = "dense",
-        view: ClassView | None = None,
-    ) -> list[dict[str, Any]]:
-        """One dict per image; see `decide`. A `view` restricts and renumbers the classes."""
+    def inference(self, batched_inputs: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        """One dict per image, in Detectron2's format: see `decide`."""
         outputs = []
-        for sample, evidence in zip(batched_inputs, self.observe(batched_inputs, view)):
+        for sample, evidence in zip(batched_inputs, self.observe(batched_inputs)):
             height, width = evidence.semantic.size
             size = sample.get("height", height), sample.get("width", width)
-            outputs.append(self.decide(evidence, size, detail))
+            outputs.append(self.decide(evidence, size, "dense", self.fusion))
         return outputs
 
     def observe(
         self, batched_inputs: list[dict[str, Any]], view: ClassView | None = None
     ) -> list[Evidence]:
-        """Run the network up to the point where detections must be chosen."""
+        """Run the network up to the point where detections must be chosen.
+
+        A `view` restricts and renumbers the classes.
+        """
         view = view or ClassView()
 
         def image_evidence(index: int) -> Evidence:
@@ -167,7 +170,9 @@ class PanopticRCNN(GeneralizedRCNN):
             proposals, _ = self.proposal_generator(images, features)
             return [image_evidence(index) for index in range(len(images))]
 
-    def decide(self, evidence: Evidence, size: Size, detail: Detail) -> dict[str, Any]:
+    def decide(
+        self, evidence: Evidence, size: Size, detail: Detail, fusion: Fusion
+    ) -> dict[str, Any]:
         """Turn one image's evidence into outputs of the given size.
 
         Returns, by `detail`:
@@ -179,9 +184,9 @@ class PanopticRCNN(GeneralizedRCNN):
         """
         semantic = evidence.semantic
         with torch.autocast(self.device.type, enabled=False):
-            things = self.fusion.select(evidence.boxes, evidence.scores, semantic.size)
+            things = fusion.select(evidence.boxes, evidence.scores, semantic.size)
             things.mask_logits = evidence.mask_logits(things.pred_boxes, things.pred_classes)
-            output: dict[str, Any] = {"panoptic_seg": self.fusion(semantic, things, size)}
+            output: dict[str, Any] = {"panoptic_seg": fusion(semantic, things, size)}
             if detail == "panoptic":
                 return output
             instances = output["instances"] = self._detections(evidence, size)
@@ -216,6 +221,7 @@ class PanopticRCNN(GeneralizedRCNN):
         images = self.preprocess_image(batched_inputs)
         features = self.backbone(images.tensor.contiguous(memory_format=torch.channels_last))
         batch_logits = self.sem_seg_head.layers(features).float()
+        batch_logits = batch_logits.roll(-1, dims=1) if self.merged_things else batch_logits
         stride, multiple = self.sem_seg_head.common_stride, self.backbone.size_divisibility
         logits = []
         for values, size in zip(batch_logits, images.image_sizes):
@@ -245,3 +251,8 @@ class PanopticRCNN(GeneralizedRCNN):
 @META_ARCH_REGISTRY.register()
 class SUNet(PanopticRCNN):
     """SUNet and its baseline UPSNet. The config chooses the parts."""
+
+
+@META_ARCH_REGISTRY.register()
+class EfficientPS(PanopticRCNN):
+    """EfficientPS. The config chooses the parts."""

@@ -9,6 +9,8 @@ from detectron2.modeling.backbone.fpn import LastLevelMaxPool, LastLevelP6P7
 from torch import nn
 
 from sunet.errors import InputError
+from sunet.layers.norm_act import SeparableConv, conv_norm_act
+from sunet.modeling.backbones.efficientnet import build_efficientnet_backbone
 from sunet.modeling.backbones.pb_resnet import build_pb_resnet_backbone
 from sunet.modeling.necks.convectional import ConvectionalNetwork
 
@@ -28,13 +30,33 @@ def build_pb_resnet_cn_backbone(cfg: CfgNode, input_shape: ShapeSpec) -> Convect
     return _convectional(cfg, build_pb_resnet_backbone(cfg, input_shape))
 
 
+@BACKBONE_REGISTRY.register()
+def build_efficientnet_fpn_backbone(cfg: CfgNode, input_shape: ShapeSpec) -> FPN:
+    return FPN(**_fpn_arguments(cfg, build_efficientnet_backbone(cfg, input_shape)))
+
+
+@BACKBONE_REGISTRY.register()
+def build_efficientnet_cn_backbone(cfg: CfgNode, input_shape: ShapeSpec) -> ConvectionalNetwork:
+    return _convectional(cfg, build_efficientnet_backbone(cfg, input_shape))
+
+
+def _separable(in_channels: int, out_channels: int, size: int) -> nn.Module:
+    if size == 1:
+        return conv_norm_act(in_channels, out_channels, size)
+    return SeparableConv(in_channels, out_channels)
+
+
 def _convectional(cfg: CfgNode, bottom_up: Backbone) -> ConvectionalNetwork:
     neck = cfg.SUNET.NECK
+    convs = {"plain": None, "standard": conv_norm_act, "separable": _separable}
+    if neck.CONVS not in convs:
+        raise InputError(f"SUNET.NECK.CONVS is {neck.CONVS!r}; use one of {', '.join(convs)}")
     return ConvectionalNetwork(
         **_fpn_arguments(cfg, bottom_up),
         merge=neck.MERGE,
         attention=neck.ATTENTION,
         global_context=neck.GLOBAL_CONTEXT,
+        conv=convs[neck.CONVS],
     )
 
 

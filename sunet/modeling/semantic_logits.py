@@ -20,7 +20,8 @@ class SemanticLogits:
     """One image's logits X, which stand for their bilinear upsampling X↑ cut to `size`.
 
     Attributes:
-        values: (S + K, h, w) float32, stuff first; padding included.
+        values: (S + K, h, w) float32, stuff first; padding included. There may also be just
+            one channel for all things.
         stride: 1 or an even number.
         size: the unpadded network input, H and W.
     """
@@ -46,15 +47,26 @@ class SemanticLogits:
         (stuff, stuff_class), (thing, thing_class) = self.best_stuff, self.best_thing
         return torch.where(thing > stuff, thing_class + self.num_stuff, stuff_class)
 
+    def labels_at(self, size: Size) -> Tensor:
+        """(*size) int16 argmax of `dense(size)`, a channel at a time."""
+        if size == self.size:
+            return self.labels
+        best = self.dense(size, slice(0, 1))[0]
+        labels = torch.zeros_like(best, dtype=torch.int16)
+        for channel in range(1, len(self.values)):
+            logit = self.dense(size, slice(channel, channel + 1))[0]
+            labels.masked_fill_(logit > best, channel)
+            best.clamp_(min=logit)
+        return labels
+
     def thing_in_window(self, thing_class: int, window: Window) -> Tensor:
         """(h, w) X↑ of one thing class inside a window."""
         cells = [
             slice(max(span.start // self.stride - 1, 0), span.stop // self.stride + 2)
             for span in window
         ]
-        patch = self._upsample(self.values[self.num_stuff + thing_class, None, cells[0], cells[1]])[
-            0
-        ]
+        channel = min(self.num_stuff + thing_class, len(self.values) - 1)
+        patch = self._upsample(self.values[channel, None, cells[0], cells[1]])[0]
         top, left = (span.start - c.start * self.stride for span, c in zip(window, cells))
         height, width = (span.stop - span.start for span in window)
         return patch[top : top + height, left : left + width]
@@ -73,8 +85,6 @@ class SemanticLogits:
         The pixels between four neighbouring cells are convex combinations of them. Where one
         channel wins all four, it wins those pixels too; only the other squares need all channels.
         """
-        if not len(logits):
-            logits = logits.new_full((1, *logits.shape[1:]), IMPOSSIBLE)
         stride, margin = self.stride, self.stride // 2
         cells = F.pad(logits[None], (1, 1, 1, 1), mode="replicate")[0].permute(1, 2, 0).contiguous()
         best, winner = cells.max(dim=2)

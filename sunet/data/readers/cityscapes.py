@@ -28,7 +28,7 @@ def read_cityscapes(path: Path, options: ReadOptions) -> Dataset | None:
     suffixes = "_leftImg8bit", "_gtFine_instanceIds"
     pictures = options.images or root / "leftImg8bit" / split
     records = _pair(pictures, label_folder, suffixes, _decode_cityscapes, options)
-    return Dataset(str(path), "cityscapes", CITYSCAPES, records)
+    return Dataset(str(path), "cityscapes", CITYSCAPES, records, kind="cityscapes")
 
 
 def read_kitti(path: Path, options: ReadOptions) -> Dataset | None:
@@ -37,7 +37,7 @@ def read_kitti(path: Path, options: ReadOptions) -> Dataset | None:
         if (folder / "image_2").is_dir() or (folder / "instance").is_dir():
             pictures = options.images or folder / "image_2"
             records = _pair(pictures, folder / "instance", ("", ""), _decode_kitti, options)
-            return Dataset(str(path), "kitti", CITYSCAPES, records)
+            return Dataset(str(path), "kitti", CITYSCAPES, records, kind="kitti")
     return None
 
 
@@ -48,7 +48,7 @@ def _pair(
     decode: Decoder,
     options: ReadOptions,
 ) -> list[Record]:
-    """Records by frame: a file's name without the suffix of its kind. Either file may be missing."""
+    """Records by frame, which is a file's name less its suffix. Either file may be missing."""
     picture_suffix, label_suffix = suffixes
     picture_of = {
         file.stem.removesuffix(picture_suffix): file

@@ -87,9 +87,16 @@ def _locate(path: Path, files: list[str], given: Path | None) -> list[str]:
     """Paths of the pictures. Those that are not found keep the path where they were expected."""
     split = re.sub(r"^(panoptic|instances|image_info)_", "", path.stem).replace("-dev", "")
     here, above = path.parent, path.absolute().parent.parent
-    usual = [here / "images" / split, here / "images", here / "JPEGImages", here / split]
+    usual = [
+        here / "images" / split,
+        here / "images",
+        here / "JPEGImages",
+        here / "img",
+        here / split,
+    ]
     if here.absolute().name in ("annotations", "panoptic"):
         usual = [above / split, above / "images" / split, above / "images", *usual, above]
+        usual += [above.parent / "images"] if above.name == "v1.2" else []  # Vistas 2.0's download
     # Label PNGs, which lie in a folder named like the JSON, may have the pictures' names.
     usual = [folder for folder in usual if folder != here / path.stem] + [here]
     samples = files[:: len(files) // 8 + 1]

@@ -1,6 +1,7 @@
 """COCO panoptic: a JSON of segments, and a PNG of segment ids for each image."""
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
 
 from sunet.data.readers.coco import (
@@ -90,18 +91,23 @@ def listed_segments(record: Record, labels: LabelSpace) -> tuple[dict[int, Meani
     return meanings, faults
 
 
+def fold_segments(panoptic: Panoptic, labels: LabelSpace, folds: Mapping[int, int]) -> Panoptic:
+    """Move segments to the category that `folds` names, and void those of none in `labels`.
+
+    Each stuff class becomes one segment, which is never a crowd.
+    """
+    segments: dict[int, tuple[int, Meaning]] = {}
+    stuff_ids: dict[int, int] = {}
+    for segment in panoptic.segments:
+        if category := labels.by_id.get(folds.get(segment.category, segment.category)):
+            id = segment.id if category.isthing else stuff_ids.setdefault(category.id, segment.id)
+            segments[segment.id] = id, Meaning(category, segment.iscrowd and category.isthing)
+    return Panoptic.from_codes(panoptic.ids, segments.get)
+
+
 def _decode_merging_stuff(record: Record, labels: LabelSpace) -> Panoptic:
-    """A tool that knows no stuff makes a segment of every shape; a stuff class must be one."""
-    shapes = decode_panoptic(record, labels)
-    stuff_id = {s.category: s.id for s in shapes.segments if not s.isthing}
-    merged = {
-        s.id: (
-            stuff_id.get(s.category, s.id),
-            Meaning(labels.by_id[s.category], s.iscrowd and s.isthing),
-        )
-        for s in shapes.segments
-    }
-    return Panoptic.from_codes(shapes.ids, merged.get)
+    """A tool that knows no stuff makes a segment of every shape."""
+    return fold_segments(decode_panoptic(record, labels), labels, {})
 
 
 def _find_pngs(path: Path, pngs: list[str]) -> Path:

@@ -129,8 +129,10 @@ def detect(
     )[0]
 
 
-def prune(masks: BoxMasks, groups: Sequence[int], overlap_threshold: float) -> list[int]:
-    """Indices of the masks to keep, of mask logits sorted by falling score.
+def prune(
+    masks: BoxMasks, groups: Sequence[int], overlap_threshold: float, level: float = 0.0
+) -> list[int]:
+    """Indices of the masks to keep, of masks sorted by falling score and cut at `level`.
 
     A mask goes if it is empty, or if more than `overlap_threshold` of it lies under the masks of
     its group that were kept before it.
@@ -141,7 +143,7 @@ def prune(masks: BoxMasks, groups: Sequence[int], overlap_threshold: float) -> l
     for group in set(groups):
         members = [index for index, own in enumerate(groups) if own == group]
         for index in members:
-            mask, region = masks[index] > 0, taken[masks.windows[index]]
+            mask, region = masks[index] > level, taken[masks.windows[index]]
             area = mask.count_nonzero()
             kept = (mask & region).count_nonzero() / area <= overlap_threshold  # 0/0 fails too
             region |= mask & kept
@@ -149,6 +151,11 @@ def prune(masks: BoxMasks, groups: Sequence[int], overlap_threshold: float) -> l
         for index in members:
             taken[masks.windows[index]] = False
     return keep.nonzero()[:, 0].tolist()
+
+
+def stuff_owners(labels: Tensor, num_stuff: int) -> Tensor:
+    """(H, W) semantic labels -> owners, with void where the label is a thing."""
+    return (labels + 1).masked_fill_(labels >= num_stuff, 0).int()
 
 
 def relabel(labels: Tensor, table: Tensor) -> Tensor:

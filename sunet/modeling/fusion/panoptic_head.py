@@ -139,7 +139,7 @@ class PanopticHead(Fusion):
         for index, (window, values) in enumerate(masks):
             pasted[index][window] = values
             inside[index][window] = 1
-        class_logits = thing.index_select(0, kept.gt_classes) * inside
+        class_logits = thing.index_select(0, kept.gt_classes.clamp(max=len(thing) - 1)) * inside
         channels = [stuff, class_logits + pasted]
         if self.has_unknown:
             explained = class_logits.max(dim=0).values if len(kept) else 0

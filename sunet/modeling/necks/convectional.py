@@ -29,6 +29,8 @@ class ConvectionalNetwork(FPN):
         merge: "add" or "concat".
         attention: without it, this is the 2-way FPN.
         global_context: add UPSNet's linear map of the mean of the coarsest C_l to its T_l.
+        conv: makes every convolution from its input width, output width and kernel size, in place
+            of the FPN's plain ones.
     """
 
     def __init__(
@@ -43,6 +45,7 @@ class ConvectionalNetwork(FPN):
         merge: str = "add",
         attention: bool = True,
         global_context: bool = False,
+        conv: Callable[[int, int, int], nn.Module] | None = None,
         **fpn_arguments: Any,
     ) -> None:
         super().__init__(
@@ -52,7 +55,7 @@ class ConvectionalNetwork(FPN):
             raise InputError(f"SUNET.NECK.MERGE is {merge!r}; use add or concat")
         self.merge = merge
 
-        def conv(in_channels: int, size: int) -> Conv2d:
+        def plain(in_channels: int, out_channels: int, size: int) -> Conv2d:
             layer = Conv2d(
                 in_channels,
                 out_channels,
@@ -66,10 +69,13 @@ class ConvectionalNetwork(FPN):
 
         shapes = [bottom_up.output_shape()[name] for name in in_features]
         self.levels = [shape.stride.bit_length() - 1 for shape in shapes]
+        merged_channels = out_channels * (2 if merge == "concat" else 1)
         for level, shape in zip(self.levels, shapes):
-            self.add_module(f"rising_lateral{level}", conv(shape.channels, 1))
-            if merge == "concat":
-                self.add_module(f"fpn_output{level}", conv(2 * out_channels, 3))
+            layers = {"rising_lateral": (shape.channels, 1), "fpn_output": (merged_channels, 3)}
+            layers["fpn_lateral"] = layers["rising_lateral"]
+            for name, (channels, size) in layers.items():
+                self.add_module(f"{name}{level}", (conv or plain)(channels, out_channels, size))
+        self.lateral_convs = self._per_level("fpn_lateral")[::-1]
         self.output_convs = self._per_level("fpn_output")[::-1]
         self.attention = (
             SqueezeExcitation(out_channels, shortcut=True) if attention else nn.Identity()
