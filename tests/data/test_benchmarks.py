@@ -1,0 +1,286 @@
+"""The six public data sets, on trees written to their documented layouts, and their joint space."""
+
+import csv
+import itertools
+import json
+from collections import Counter
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+import sunet
+from sunet.config import config_for_set
+from sunet.data.loaders import train_batches
+from sunet.data.mapper import PanopticMapper
+from sunet.data.readers.benchmarks import WILDDASH_EVALUATED, WILDDASH_FOLDS
+from sunet.joint_labels import concept, find_channels, join
+from sunet.labels import Category, LabelSpace
+from sunet.standard_labels import CITYSCAPES, COCO, VIPER
+from tests.support import (
+    TINY,
+    described,
+    flags,
+    pairs,
+    read_all,
+    save_ids,
+    save_picture,
+    street_ids,
+    write_panoptic,
+)
+
+
+def write_coco_style(json_file, pngs, pictures, categories, classes, count=2):
+    """`classes` are the category ids of `street_ids`' sky, road and two cars."""
+    content = {"categories": categories, "images": [], "annotations": []}
+    for name in (f"{json_file.parent.parent.name}{n}" for n in range(count)):
+        save_picture(pictures / f"{name}.jpg")
+        save_ids(pngs / f"{name}.png", street_ids())
+        segments = [
+            {"id": id, "category_id": c, "iscrowd": 0} for id, c in zip((1, 2, 300, 70000), classes)
+        ]
+        content["images"].append(
+            {"id": name, "file_name": f"{name}.jpg", "height": 48, "width": 64}
+        )
+        content["annotations"].append(
+            {"image_id": name, "file_name": f"{name}.png", "segments_info": segments}
+        )
+    json_file.write_text(json.dumps(content))
+
+
+def vistas_categories(real, naming="readable"):
+    labels = json.loads((real / "labels" / "mapillary-config-v1p2.json").read_text())["labels"][:65]
+    return [
+        {"id": id, "name": c[naming], "isthing": int(c["instances"])}
+        for id, c in enumerate(labels, 1)
+    ]
+
+
+def wilddash_policy(real):
+    return json.loads((real / "labels" / "wd2_unified_label_policy.json").read_text())
+
+
+def write_viper(split):
+    classes, instances = np.full((48, 64), 3, np.uint8), np.zeros((48, 64, 3), np.uint8)
+    classes[:20], classes[40:, :8], classes[22:30, 50:] = 2, 22, 20  # sky, a void class, a crowd
+    classes[25:35, 5:25], instances[25:35, 5:15], instances[25:35, 15:25] = (
+        24,
+        (24, 1, 2),
+        (24, 2, 1),
+    )
+    for kind in ("cls", "inst"):
+        (split / kind / "001").mkdir(parents=True)
+    palette_image = Image.fromarray(classes)
+    palette_image.putpalette(list(range(255, -1, -1)) * 3)
+    palette_image.save(split / "cls" / "001" / "001_00010.png")
+    Image.fromarray(instances).save(split / "inst" / "001" / "001_00010.png")
+    for frame in ("001_00010", "001_00011"):
+        save_picture(split / "img" / "001" / f"{frame}.jpg")
+
+
+def write_kitti(split):
+    codes = np.full((48, 64), 7 * 256, np.uint16)
+    codes[:10], codes[10:20], codes[40:, :8] = 21 * 256 + 1, 21 * 256 + 2, 4 * 256
+    codes[25:35, 5:25], codes[22:30, 50:] = 26 * 256 + 1, 24 * 256
+    save_picture(split / "image_2" / "000000_10.png")
+    (split / "instance").mkdir()
+    Image.fromarray(codes).save(split / "instance" / "000000_10.png")
+
+
+@pytest.fixture(scope="module")
+def six(real, scenes, tmp_path_factory):
+    root = tmp_path_factory.mktemp("six")
+    for split in ("training", "validation"):
+        folder = root / "vistas" / split
+        files = folder / "panoptic" / "panoptic_2018.json", folder / "panoptic", folder / "images"
+        write_coco_style(*files, vistas_categories(real), (28, 14, 56, 56))
+    for split in ("train", "val"):
+        write_viper(root / "viper" / split)
+    write_kitti(root / "kitti" / "training")
+    folder, categories = root / "wilddash", wilddash_policy(real)["per_ds"]["wd2"]
+    write_coco_style(
+        folder / "panoptic.json",
+        folder / "panoptic",
+        folder / "images",
+        categories,
+        (64, 7, 48, 50),
+        10,
+    )
+    return {name: root / name for name in ("kitti", "vistas", "viper", "wilddash")} | {
+        "coco": real / "coco",
+        "cityscapes": scenes,
+    }
+
+
+def test_cityscapes_agrees_with_its_own_converter(scenes, tmp_path):
+    from cityscapesscripts.preparation.createPanopticImgs import convert2panoptic
+
+    convert2panoptic(str(scenes / "gtFine"), str(tmp_path), setNames=["val"])
+    official, expected = read_all(tmp_path / "cityscapes_panoptic_val.json")
+    for path in (scenes, scenes / "leftImg8bit" / "val", scenes / "gtFine" / "val"):
+        dataset, truths = read_all(path)
+        assert [r["image_id"] for r in dataset.records] == [r["image_id"] for r in official.records]
+        assert dataset.labels == official.labels
+        assert all(
+            np.array_equal(a.ids, b.ids) and a.segments == b.segments
+            for a, b in zip(truths, expected)
+        )
+
+
+def test_kitti_merges_stuff_and_knows_crowds(tmp_path):
+    write_kitti(tmp_path / "training")
+    (truth,) = read_all(tmp_path)[1]
+    expected = [
+        ("car", False, 200),
+        ("person", True, 112),
+        ("road", False, 1416),
+        ("vegetation", False, 1280),
+    ]
+    assert [(name, crowd, area) for name, _, crowd, area, _ in described(truth)] == expected
+
+
+def test_viper(tmp_path):
+    write_viper(tmp_path / "val")
+    (truth,) = read_all(tmp_path)[1]
+    expected = [("car", False, 100)] * 2 + [
+        ("person", True, 112),
+        ("road", False, 1416),
+        ("sky", False, 1280),
+    ]
+    assert [(name, crowd, area) for name, _, crowd, area, _ in described(truth)] == expected
+
+
+def test_our_class_tables_are_the_organisers(real):
+    rows = csv.DictReader((real / "labels" / "viper-classes.csv").read_text().splitlines())
+    viper = {
+        (int(r["id"]), r["classname"], r["instance_eval"] == "1")
+        for r in rows
+        if r["class_eval"] == "1"
+    }
+    assert {(c.id, c.name, c.isthing) for c in VIPER.categories} == viper
+    mapping = wilddash_policy(real)["mapping"]
+    for id, row in enumerate(mapping):
+        target = WILDDASH_FOLDS.get(id, id)
+        assert row["wd2eval_name"] == (
+            mapping[target]["wd2_name"] if target in WILDDASH_EVALUATED else "unlabeled"
+        )
+
+
+def test_wilddash_is_folded_and_split_80_20(six):
+    (train, _), (val, truths) = (
+        read_all(six["wilddash"], split=split) for split in ("train", "val")
+    )
+    assert (len(train.records), len(val.records), len(val.labels)) == (8, 2, 26)
+    assert not {r["name"] for r in train.records} & {r["name"] for r in val.records}
+    # The bike lane joins the road, the bicyclist is a rider, and the bird is void.
+    assert [(s.name, s.area) for s in truths[0].segments] == [("road", 1180 + 1193), ("rider", 300)]
+
+
+def test_vistas_2_layout_and_size_limit(real, tmp_path):
+    labels = tmp_path / "validation" / "v1.2" / "panoptic"
+    write_coco_style(
+        labels / "panoptic_2018.json",
+        labels,
+        tmp_path / "validation" / "images",
+        vistas_categories(real),
+        (28, 14, 56, 56),
+    )
+    dataset, _ = read_all(tmp_path)
+    assert (dataset.kind, len(dataset.labels.things), len(dataset.labels.stuff)) == (
+        "vistas",
+        37,
+        28,
+    )
+    mapper = PanopticMapper(
+        config_for_set(sunet.get_config("efficientps_B1_rvc"), "vistas"),
+        False,
+        labels=dataset.labels,
+    )
+    assert mapper(dataset.records[0])["image"].shape == (3, 48, 64)
+    sample, _ = mapper.network_input(np.zeros((3000, 4000, 3), np.uint8))
+    assert (sample["image"].shape, sample["height"], sample["width"]) == (
+        (3, 1440, 1920),
+        3000,
+        4000,
+    )
+
+
+@pytest.mark.parametrize("naming", ["readable", "name"])
+def test_the_rvc_label_space(real, six, naming):
+    vistas = LabelSpace.from_json(vistas_categories(real, naming))
+    spaces = [COCO, CITYSCAPES, vistas, VIPER, read_all(six["wilddash"])[0].labels]
+    for order in (spaces, spaces[::-1]):
+        joint = join(order)
+        assert (len(joint.things), len(joint.stuff)) == (109, 77)
+        assert all(len(set(find_channels(joint, space).values())) == len(space) for space in spaces)
+
+
+def test_our_synonyms_join_what_the_organisers_table_joins(real):
+    rows = list(csv.reader((real / "labels" / "pano_mapping.csv").read_text().splitlines()))[1:]
+    concepts = [
+        {concept(Category.named(0, name, True)) for name in row[1:] if name} for row in rows
+    ]
+    apart = {row[0] for row, found in zip(rows, concepts) if len(found) > 1}
+    assert apart == {
+        "tree",
+        "barrier",
+        "airplane",
+        "dynamic",
+    }  # VIPER does not evaluate the last two
+
+
+def test_a_name_that_is_thing_here_and_stuff_there_stays_two_classes():
+    first = LabelSpace([Category.named(1, "Pole", True), Category.named(2, "road", False)])
+    second = LabelSpace(
+        [
+            Category.named(5, "pole", False),
+            Category.named(1, "Road", False),
+            Category.named(2, "car", True),
+        ]
+    )
+    joint = join([first, second])
+    assert [c.name for c in joint.categories] == ["road", "pole", "Pole", "car"]
+    assert (find_channels(joint, first), find_channels(joint, second)) == (
+        {1: 2, 2: 0},
+        {1: 0, 5: 1, 2: 3},
+    )
+
+
+def test_rvc_draws_coco_once_and_the_others_three_times(six, tmp_path):
+    settings = TINY | {"SEED": 0, "DATALOADER.FILTER_EMPTY_ANNOTATIONS": False}
+    cfg = sunet.get_config("efficientps_B1_rvc", pairs(settings))
+    datasets = [read_all(six["coco"])[0], read_all(write_panoptic(tmp_path))[0]]
+    epoch = itertools.islice(
+        train_batches(cfg, datasets, join([d.labels for d in datasets])), 50 + 3 * 3
+    )
+    draws = Counter(batch[0]["file_name"] for batch in epoch)
+    assert [{draws[r["file_name"]] for r in dataset.records} for dataset in datasets] == [{1}, {3}]
+
+
+def test_one_model_trains_on_all_six_and_reports_in_each_sets_classes(six, tmp_path, run):
+    settings = TINY | {"SOLVER.IMS_PER_BATCH": 4, "MODEL.PANOPTIC_FPN.COMBINE.STUFF_AREA_LIMIT": 0}
+    run(
+        "train",
+        *six.values(),
+        "--val",
+        six["viper"],
+        "--config",
+        "efficientps_B1_rvc",
+        "--steps",
+        4,
+        "--out",
+        tmp_path,
+        *flags(settings),
+    )
+    checkpoint = tmp_path / "model_final.pth"
+    assert Counter(c["isthing"] for c in torch.load(checkpoint)["labels"]) == {1: 109, 0: 77}
+    for name in ("kitti", "vistas", "viper", "wilddash", "cityscapes"):
+        run("eval", checkpoint, six[name], "--out", tmp_path / name)
+        run("predict", checkpoint, six[name], "--out", tmp_path / name)
+        predicted, predictions = read_all(tmp_path / name / "panoptic.json")
+        assert predicted.labels == read_all(six[name])[0].labels and predictions[0].segments
+        scores = json.loads(
+            run("score", six[name], tmp_path / name / "panoptic.json", "--json").out
+        )
+        assert scores == json.loads((tmp_path / name / "report.json").read_text())["panoptic_seg"]

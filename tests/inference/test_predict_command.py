@@ -1,0 +1,122 @@
+import json
+import shutil
+
+import cv2
+import numpy as np
+import pytest
+from cityscapesscripts.preparation.createPanopticImgs import convert2panoptic
+from PIL import Image
+
+import sunet
+from sunet.naming import unique_names
+from tests.support import load_ids, official_pq, save_picture, write_panoptic
+
+
+def image_ids(out):
+    return sorted(
+        a["image_id"] for a in json.loads((out / "panoptic.json").read_text())["annotations"]
+    )
+
+
+def snapshot(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def test_official_evaluator_score_and_eval_agree(checkpoint, scenes, tmp_path, run):
+    convert2panoptic(str(scenes / "gtFine"), str(tmp_path), setNames=["val"])
+    run("predict", checkpoint, scenes, "--out", tmp_path)
+    run("eval", checkpoint, scenes, "--out", tmp_path)
+    official = official_pq(
+        tmp_path / "cityscapes_panoptic_val.json", tmp_path / "panoptic.json", tmp_path
+    )
+    scored = json.loads(run("score", scenes, tmp_path / "panoptic.json", "--json").out)
+    assert scored["PQ"] == pytest.approx(100 * official["All"]["pq"], abs=1e-9)
+    assert scored == json.loads((tmp_path / "report.json").read_text())["panoptic_seg"]
+
+
+def test_unlabelled_test_splits_keep_their_ids(checkpoint, scenes, tmp_path, run):
+    shutil.copytree(scenes / "leftImg8bit" / "val", tmp_path / "leftImg8bit" / "test")
+    run("predict", checkpoint, tmp_path / "leftImg8bit" / "test", "--out", tmp_path / "cityscapes")
+    assert image_ids(tmp_path / "cityscapes") == [f"synthetic_000323_00000{n}" for n in range(4)]
+    listing = write_panoptic(tmp_path / "coco", edit=lambda content: content.pop("annotations"))
+    run("predict", checkpoint, listing, "--out", tmp_path / "out")
+    assert image_ids(tmp_path / "out") == [0, 1, 2]
+
+
+def test_files_folders_and_globs(checkpoint, scene, tmp_path, run):
+    photos, out = tmp_path / "photos [1]", tmp_path / "out"
+    for name in ("a/x.jpg", "b/x.jpg", "b/x.PNG", "é.v2.jpg", "._junk.jpg"):
+        save_picture(photos / name)
+    (photos / "notes.txt").write_text("not a picture")
+    save_picture(tmp_path / "more" / "y.jpg")
+    run(
+        "predict",
+        checkpoint,
+        photos,
+        photos / "a" / "x.jpg",
+        tmp_path / "more" / "*.jpg",
+        scene,
+        "--out",
+        out,
+    )
+    assert len(set(image_ids(out))) == 6 and {"é.v2", "y", scene.stem} <= set(image_ids(out))
+    assert len(list(out.glob("panoptic/**/*.png"))) == len(list(out.glob("overlays/**/*.jpg"))) == 6
+    assert np.array_equal(
+        load_ids(out / "panoptic" / scene.name), sunet.Predictor(checkpoint)(scene).ids
+    )
+
+
+def test_names_never_clash_or_leave_the_folder(tmp_path):
+    paths = [
+        tmp_path / name for name in ("a/x.jpg", "a/X.png", "a/x_jpg.jpg", "b/y.jpg", "b/z.jpg")
+    ]
+    names = unique_names(paths, ["x", "X", "a/x_jpg", "../y", "/etc/z"])
+    assert len({name.casefold() for name in names}) == 5 and names[3:] == ["y", "z"]
+
+
+def test_unreadable_files_are_reported_and_the_rest_are_done(checkpoint, tmp_path, attempt):
+    save_picture(tmp_path / "in" / "good.jpg")
+    for name in ("bad.jpg", "bad_clip.mp4"):
+        (tmp_path / "in" / name).write_text("no picture")
+    Image.new("1", (20_000, 10_000)).save(tmp_path / "in" / "huge.png")
+    result = attempt(
+        "predict", checkpoint, tmp_path / "in", tmp_path / "absent.png", "--out", tmp_path / "out"
+    )
+    assert "4 of 5" in result.error and image_ids(tmp_path / "out") == ["good"]
+    assert all(
+        name in result.err
+        for name in ("bad.jpg", "bad_clip.mp4", "absent.png", "huge.png: over the limit")
+    )
+
+
+def test_inputs_and_other_peoples_files_are_never_overwritten(checkpoint, tmp_path, attempt):
+    save_picture(tmp_path / "a" / "panoptic" / "x.png")
+    save_picture(tmp_path / "b" / "x.jpg")
+    (tmp_path / "b" / "panoptic.json").write_text('{"annotations": []}')
+    before = snapshot(tmp_path)
+    for source, out in (("a/panoptic", "a"), ("b/x.jpg", "a"), ("b/x.jpg", "b")):
+        assert attempt("predict", checkpoint, tmp_path / source, "--out", tmp_path / out).error
+    assert snapshot(tmp_path) == before
+
+
+@pytest.mark.parametrize("out", ["", "results"])
+def test_a_second_run_does_not_read_the_firsts_outputs(checkpoint, tmp_path, run, out):
+    save_picture(tmp_path / "x.jpg")
+    for _ in range(2):
+        run("predict", checkpoint, tmp_path, "--out", tmp_path / out)
+    assert image_ids(tmp_path / out) == ["x"]
+
+
+def test_a_video_gives_a_video(checkpoint, scenes, tmp_path, run):
+    writer = cv2.VideoWriter(
+        str(tmp_path / "clip.avi"), cv2.VideoWriter.fourcc(*"MJPG"), 12, (256, 128)
+    )
+    for path in sorted((scenes / "leftImg8bit" / "val").rglob("*.png")):
+        writer.write(cv2.imread(str(path)))
+    writer.release()
+    run("predict", checkpoint, tmp_path / "clip.avi", "--out", tmp_path / "out")
+    video = cv2.VideoCapture(str(tmp_path / "out" / "overlays" / "clip.mp4"))
+    assert (video.get(cv2.CAP_PROP_FRAME_COUNT), video.get(cv2.CAP_PROP_FPS)) == (4, 12)
+    assert image_ids(tmp_path / "out") == [f"clip/00000{n}" for n in range(4)]
+    first = json.loads((tmp_path / "out" / "panoptic.json").read_text())["annotations"][0]
+    assert {7, 23} <= {segment["category_id"] for segment in first["segments_info"]}
