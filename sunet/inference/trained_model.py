@@ -21,7 +21,7 @@ from sunet.errors import InputError, name_some
 from sunet.inference.tta import observe_augmented
 from sunet.joint_labels import find_channels, join
 from sunet.labels import UNLABELLED, LabelSpace
-from sunet.layers.folding import bake_norms
+from sunet.layers.conv import bake_norms
 from sunet.modeling.class_view import ClassView
 from sunet.modeling.heads.instance import Float32Linear
 from sunet.modeling.meta_arch import Detail, Evidence, PanopticRCNN

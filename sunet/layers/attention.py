@@ -4,6 +4,11 @@ import torch
 from torch import Tensor, nn
 
 
+def spatial_mean(x: Tensor) -> Tensor:
+    """(B, C, H, W) -> (B, C). `mean` would first copy a bf16 map into fp32."""
+    return x.sum(dim=(2, 3)) / (x.shape[2] * x.shape[3]) if x.is_cpu else x.mean(dim=(2, 3))
+
+
 class ChannelGate(nn.Sequential):
     """W₂·ReLU(W₁·v) without biases: (B, C) channel statistics -> (B, C) gate logits."""
 
@@ -26,7 +31,7 @@ class SqueezeExcitation(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         """(B, C, H, W) -> (B, C, H, W)"""
-        gate = self.gate(x.mean(dim=(2, 3))).sigmoid()[:, :, None, None]
+        gate = self.gate(spatial_mean(x)).sigmoid()[:, :, None, None]
         return x * (1 + gate if self.shortcut else gate)
 
 
@@ -40,7 +45,7 @@ class CBAM(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         """(B, C, H, W) -> (B, C, H, W)"""
-        logits = self.gate(x.mean(dim=(2, 3))) + self.gate(x.amax(dim=(2, 3)))
+        logits = self.gate(spatial_mean(x)) + self.gate(x.amax(dim=(2, 3)))
         x = x * logits.sigmoid()[:, :, None, None]
         summary = torch.stack([x.mean(dim=1), x.amax(dim=1)], dim=1)
         return x * self.spatial(summary).sigmoid()

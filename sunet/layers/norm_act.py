@@ -5,6 +5,8 @@ from detectron2.layers import Conv2d, NaiveSyncBatchNorm
 from detectron2.utils import comm
 from torch import Tensor, nn
 
+from sunet.layers.conv import FoldingConv2d
+
 
 class SyncBatchNorm(NaiveSyncBatchNorm):
     """Batch norm over all processes, on CPUs too. It takes empty batches, and a single process."""
@@ -38,7 +40,7 @@ class SeparableConv(nn.Module):
 
     def __init__(self, in_channels: int, out_channels: int, dilation: tuple[int, int] = (1, 1)):
         super().__init__()
-        self.depthwise = nn.Conv2d(
+        self.depthwise = FoldingConv2d(
             in_channels,
             in_channels,
             3,

@@ -18,7 +18,7 @@ from detectron2.structures import Boxes, ImageList, Instances
 from detectron2.utils.events import get_event_storage
 from torch import Tensor, nn
 
-from sunet.layers.folding import fold_frozen_norms
+from sunet.layers.conv import fold_frozen_norms
 from sunet.modeling.box_masks import BoxMasks, Size
 from sunet.modeling.class_view import ClassView
 from sunet.modeling.fusion import FUSION_REGISTRY, Fusion

@@ -8,7 +8,7 @@ from torch.testing import assert_close
 
 from sunet.layers import deform_conv
 from sunet.layers.attention import CBAM, SqueezeExcitation
-from sunet.layers.folding import bake_norms, fold_frozen_norms
+from sunet.layers.conv import FoldingConv2d, bake_norms, fold_frozen_norms
 from sunet.layers.norm_act import SeparableConv
 from sunet.layers.pixel_relation import PixelRelationBlock
 from sunet.layers.recompute import recomputed
@@ -121,3 +121,13 @@ def test_recomputing_gives_the_same_gradients_and_statistics():
     recomputed(twice, x).square().sum().backward()
     assert_close(twice.depthwise.weight.grad, plain.depthwise.weight.grad)
     assert_close(twice.pointwise.norm.running_var, plain.pointwise.norm.running_var)
+
+
+@pytest.mark.parametrize(("size", "stride", "dilation"), [(5, 1, (1, 1)), (5, 2, (1, 1)), (3, 1, (6, 21)), (3, 1, (18, 15))])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 0.02)])
+def test_depthwise_gradients(size, stride, dilation, dtype, tolerance):
+    padding = tuple(size // 2 * d for d in dilation)
+    conv = FoldingConv2d(256, 256, size, stride, padding, dilation, groups=256)
+    x = torch.randn(2, 256, 22, 40).contiguous(memory_format=torch.channels_last).requires_grad_()
+    exact = torch.conv2d(x.double(), conv.weight.double(), conv.bias.double(), stride, padding, dilation, 256)
+    assert_same_with_gradients(conv(x.to(dtype)).double(), exact, [x, conv.weight, conv.bias], tolerance)

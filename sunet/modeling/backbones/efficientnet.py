@@ -5,12 +5,13 @@ from itertools import pairwise
 from typing import Any
 
 from detectron2.config import CfgNode, configurable
-from detectron2.layers import Conv2d, FrozenBatchNorm2d, ShapeSpec
+from detectron2.layers import FrozenBatchNorm2d, ShapeSpec
 from detectron2.modeling import BACKBONE_REGISTRY, Backbone
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from sunet.errors import InputError
+from sunet.layers.conv import FoldingConv2d
 from sunet.layers.norm_act import SyncBatchNorm
 from sunet.layers.recompute import recomputed
 
@@ -98,7 +99,7 @@ def _absorb_norms(parent: nn.Module, norm_class: type[nn.Module]) -> None:
             continue
         size = conv.kernel_size[0]
         pads_itself = type(conv) is not nn.Conv2d
-        unit = Conv2d(
+        unit = FoldingConv2d(
             conv.in_channels,
             conv.out_channels,
             size,

@@ -1,8 +1,10 @@
-"""Folding a norm with fixed statistics into the convolution before it."""
+"""Detectron2's convolution with its norm folded in, where that norm's statistics are fixed."""
 
 import torch
 from detectron2.layers import Conv2d, FrozenBatchNorm2d
 from torch import Tensor, nn
+
+from sunet.layers.depthwise import depthwise_conv, needs_own_gradient
 
 
 def folded_parameters(conv: nn.Conv2d, norm: nn.Module) -> tuple[Tensor, Tensor]:
@@ -16,10 +18,16 @@ def folded_parameters(conv: nn.Conv2d, norm: nn.Module) -> tuple[Tensor, Tensor]
 
 
 class FoldingConv2d(Conv2d):
-    """Applies its frozen norm to the weights, not to the far larger output. Still trainable."""
+    """Applies a frozen norm to the weights, not to the far larger output. Still trainable."""
 
     def forward(self, x: Tensor) -> Tensor:
-        x = self._conv_forward(x, *folded_parameters(self, self.norm))
+        folds = isinstance(self.norm, FrozenBatchNorm2d)
+        parameters = folded_parameters(self, self.norm) if folds else (self.weight, self.bias)
+        if needs_own_gradient(self, x):
+            x = depthwise_conv(self, x, *parameters)
+        else:
+            x = self._conv_forward(x, *parameters)
+        x = x if folds or self.norm is None else self.norm(x)
         return x if self.activation is None else self.activation(x)
 
 
@@ -38,4 +46,3 @@ def bake_norms(model: nn.Module) -> None:
         if type(module) in (Conv2d, FoldingConv2d) and isinstance(module.norm, fixed):
             module.weight, module.bias = map(nn.Parameter, folded_parameters(module, module.norm))
             module.norm = None
-            module.__class__ = Conv2d
