@@ -1,7 +1,7 @@
 BIN := .conda/bin
 INSTALLED := .conda/.installed
 
-.PHONY: setup demo test lint
+.PHONY: setup demo test lint bench
 
 setup: $(INSTALLED)
 
@@ -16,6 +16,10 @@ lint: setup
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+bench: setup
+	$(BIN)/python -m pip install --quiet --root-user-action ignore --editable ".[bench]" "numpy<2.3"
+	$(BIN)/python -m benchmarks $(ARGS)
+
 .conda/.created: environment.yml
 	python3 -m venv --clear .bootstrap
 	.bootstrap/bin/pip install --quiet "py-rattler>=0.30,<0.31" pyyaml
@@ -25,5 +29,5 @@ lint: setup
 
 # The numpy bound repeats environment.yml's, so that pip leaves conda's numpy in place.
 $(INSTALLED): .conda/.created pyproject.toml setup.py
-	$(BIN)/python -m pip install --quiet --root-user-action ignore --editable ".[dev]" "numpy<2.3"
+	$(BIN)/python -m pip install --quiet --root-user-action ignore --editable ".[dev,onnx]" "numpy<2.3"
 	touch $@

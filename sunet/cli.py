@@ -59,20 +59,15 @@ def build_parser() -> argparse.ArgumentParser:
     add("--out", type=Path, required=True, metavar="DIR", help="for checkpoints and logs")
     add("--val", action="append", metavar="DATA", help="default: a held-out tenth of DATA")
     add("--val-images", type=Path, metavar="DIR", help="--images for the validation set")
-    add(
-        "--config",
-        default="sunet_R50_finetune",
-        metavar="NAME_OR_FILE",
-        help="default: %(default)s",
-    )
+    add("--config", metavar="NAME_OR_FILE", help=f"default: {commands.DEFAULT_CONFIG}")
     add("--steps", type=_positive, metavar="N", help="fit the schedule into this many steps")
     add("--resume", action="store_true", help="continue from the last checkpoint in DIR, if any")
 
-    add = command("eval", commands.evaluate, _model, _data, _overrides, _processes)
+    add = command("eval", commands.evaluate, _model, _inference, _data, _overrides, _processes)
     add("data", metavar="DATA", help=DATA)
     add("--out", type=Path, metavar="DIR", help="for the report")
 
-    add = command("predict", commands.predict, _model, _data, _overrides)
+    add = command("predict", commands.predict, _model, _inference, _data, _overrides)
     add(
         "inputs",
         nargs="+",
@@ -90,13 +85,20 @@ def build_parser() -> argparse.ArgumentParser:
     add = command("check", commands.check, _data)
     add("data", metavar="DATA", help=DATA)
     add("--out", type=Path, metavar="DIR", help="for the labels drawn over the pictures")
+
+    add = command("export", commands.export, _model, _overrides)
+    add("--out", type=Path, required=True, metavar="FILE.onnx")
     return parser
 
 
 def _model(add: Callable[..., Any]) -> None:
     add("checkpoint", metavar="CHECKPOINT", help="such as DIR/model_final.pth")
     add("--config", metavar="NAME_OR_FILE", help="for weights that hold no config")
+
+
+def _inference(add: Callable[..., Any]) -> None:
     add("--tta", action="store_true", help="average over flips and scales: slower, often better")
+    add("--compile", action="store_true", help="torch.compile: slow to start, then faster")
 
 
 def _data(add: Callable[..., Any]) -> None:

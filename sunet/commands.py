@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from sunet.checkpoint.weights import read_weights
-from sunet.config import get_config
+from sunet.config import apply_overrides, get_config
 from sunet.data.catalog import open_dataset
 from sunet.data.checks import labelled_part
 from sunet.data.records import ReadOptions
@@ -25,11 +25,13 @@ from sunet.evaluation.report import write_report
 from sunet.evaluation.scoring import Comparison
 from sunet.evaluation.tables import format_results, without_nan
 from sunet.inference.batch import predict_files
+from sunet.inference.onnx_export import export_onnx
 from sunet.inference.predictor import Predictor
 from sunet.inference.trained_model import TrainedModel
 
 logger = logging.getLogger(__name__)
 
+DEFAULT_CONFIG = "sunet_R50_finetune"
 DEFAULT_HOLDOUT = 0.1
 
 
@@ -40,18 +42,24 @@ def demo(args: Namespace) -> None:
 
 def train(args: Namespace) -> None:
     """Train on your data."""
-    cfg, user_keys = get_config(args.config, args.overrides), args.overrides[::2]
+    # A resumed run keeps its own settings, unless they are given again.
+    earlier = RunFolder(args.out).latest() if args.resume and not args.config else None
+    cfg = (
+        earlier.config if earlier and earlier.config else get_config(args.config or DEFAULT_CONFIG)
+    )
+    if not earlier:
+        cfg.DATASETS.TEST = ()
+    apply_overrides(cfg, args.overrides)
+    user_keys = args.overrides[::2]
     cfg.OUTPUT_DIR = str(args.out)
-    cfg.DATASETS.TRAIN = tuple(args.data)
-    if args.val or "DATASETS.TEST" not in user_keys:
-        cfg.DATASETS.TEST = tuple(args.val or ())
+    cfg.DATASETS.TRAIN, cfg.DATASETS.TEST = tuple(args.data), tuple(args.val or cfg.DATASETS.TEST)
     data = cfg.SUNET.DATA
     data.STUFF = data.STUFF if args.stuff is None else list(args.stuff)
     data.IMAGES, data.VAL_IMAGES = (
         str(args.images or data.IMAGES),
         str(args.val_images or data.VAL_IMAGES),
     )
-    if "SUNET.DATA.HOLDOUT" not in user_keys:
+    if "SUNET.DATA.HOLDOUT" not in user_keys and not earlier:
         data.HOLDOUT = data.HOLDOUT or DEFAULT_HOLDOUT
     if args.steps:
         rescale_schedule(cfg, args.steps, user_keys)
@@ -93,6 +101,12 @@ def check(args: Namespace) -> None:
     survey(dataset, args.out)
 
 
+def export(args: Namespace) -> None:
+    """Write a checkpoint as ONNX."""
+    export_onnx(args.checkpoint, args.out, args.config, args.overrides)
+    logger.info(f"Wrote {args.out}")
+
+
 def train_net(args: Namespace) -> None:
     """Train from a config file or, with --eval-only, evaluate MODEL.WEIGHTS."""
     cfg, user_keys = get_config(args.config_file, args.overrides), args.overrides[::2]
@@ -111,7 +125,8 @@ def train_net(args: Namespace) -> None:
 
 
 def _model_overrides(args: Namespace) -> list[Any]:
-    return [*args.overrides, *(["TEST.AUG.ENABLED", True] if args.tta else [])]
+    switches = {"TEST.AUG.ENABLED": args.tta, "SUNET.COMPILE": args.compile}
+    return args.overrides + [item for key, on in switches.items() if on for item in (key, True)]
 
 
 def _read_options(args: Namespace, **options: Any) -> ReadOptions:

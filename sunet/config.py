@@ -25,6 +25,7 @@ def add_sunet_config(cfg: CfgNode) -> None:
     cfg.SUNET = node = CfgNode()
     # Of the dense layers: "bf16", "fp32", or "auto" for bf16 where the hardware has it natively.
     node.PRECISION = "auto"
+    node.COMPILE = False  # predict with torch.compile
 
     # PB-ResNet: the block in each residual branch ("pixel_relation", "se" or "cbam"), and where.
     node.BLOCK = CfgNode()
@@ -46,7 +47,8 @@ def add_sunet_config(cfg: CfgNode) -> None:
     # "plain", or EfficientPS's layers with synchronised norm and leaky ReLU, whose 3×3
     # convolutions are "standard" or "separable".
     node.NECK.CONVS = "plain"
-    node.NECK.TOP_BLOCK = "p6"  # further levels: "p6" (R-CNN), "p6p7" (RetinaNet) or "none"
+    # Further levels: "p6", "p6p7", "none", or "auto" for P6 and P7 in RetinaNet and else P6.
+    node.NECK.TOP_BLOCK = "auto"
 
     # DeformableSemanticHead: the widths of the tower that all levels share.
     node.TOWER = CfgNode()

@@ -8,7 +8,7 @@ from detectron2.config import CfgNode
 from torch import nn
 
 from sunet.checkpoint.conventions import CAFFE, TORCHVISION, Convention
-from sunet.checkpoint.weights import BOTTOM_UP, Weights
+from sunet.checkpoint.weights import BOTTOM_UP, Weights, read_weights
 from sunet.config import apply_overrides
 from sunet.errors import InputError, name_some
 
@@ -16,6 +16,13 @@ logger = logging.getLogger(__name__)
 
 # State that says nothing about what a model computes, or that the config defines.
 INCIDENTAL = re.compile(r"num_batches_tracked$|^pixel_(mean|std)$|\.cell_anchors\.")
+
+
+def load_pretrained(model: nn.Module, cfg: CfgNode) -> None:
+    """Start any Detectron2 model with a pyramid from `cfg.MODEL.WEIGHTS`, such as `timm/NAME`."""
+    weights = read_weights(cfg.MODEL.WEIGHTS)
+    match_convention(cfg, weights, user_keys=(), adopt=False)
+    warm_start(model, weights)
 
 
 def load_exactly(model: nn.Module, weights: Weights) -> None:

@@ -2,6 +2,7 @@
 
 import pickle
 import re
+import zipfile
 from dataclasses import dataclass, field
 from os import PathLike
 from pathlib import Path
@@ -42,14 +43,25 @@ class Weights:
     trainer: dict[str, Any] | None = field(default=None, repr=False)
 
 
-def checkpoint_content(model: nn.Module, cfg: CfgNode, labels: LabelSpace) -> dict[str, Any]:
-    """Tensors and plain values only, so that the file loads with `weights_only=True`."""
+def describe_model(cfg: CfgNode, labels: LabelSpace) -> dict[str, Any]:
+    """What a stored model holds beside its weights: plain values only, so loading runs no code."""
     return {
         "format_version": FORMAT_VERSION,
-        "model": model.state_dict(),
         "config": config_to_dict(cfg),
         "labels": labels.to_json(),
     }
+
+
+def read_description(source: str, content: dict[str, Any]) -> tuple[CfgNode, LabelSpace]:
+    if content["format_version"] != FORMAT_VERSION:
+        raise InputError(
+            f"{source}: its format, {content['format_version']}, is newer than this version of "
+            f"sunet reads ({FORMAT_VERSION}). Upgrade sunet"
+        )
+    try:
+        return config_from_dict(content["config"]), LabelSpace.from_json(content["labels"])
+    except (KeyError, TypeError, AttributeError):
+        raise InputError(f"{source}: its config or its classes are damaged") from None
 
 
 def read_weights(source: str | PathLike) -> Weights:
@@ -59,7 +71,9 @@ def read_weights(source: str | PathLike) -> Weights:
         return _from_hub(source)
     content = _read_file(source)
     if "format_version" in content:
-        return _from_checkpoint(source, content)
+        cfg, labels = read_description(source, content)
+        tensors, trainer = content.get("model", {}), content.get("trainer")
+        return Weights(source, tensors, Convention.of(cfg), cfg, labels, trainer)
 
     tensors = content.get("model", content.get("state_dict", content))
     try:
@@ -75,20 +89,6 @@ def read_weights(source: str | PathLike) -> Weights:
     return Weights(source, _place_bare_backbone(tensors))
 
 
-def _from_checkpoint(source: str, content: dict[str, Any]) -> Weights:
-    if content["format_version"] != FORMAT_VERSION:
-        raise InputError(
-            f"{source}: checkpoint format {content['format_version']} is newer than this version "
-            f"of sunet reads ({FORMAT_VERSION}). Upgrade sunet"
-        )
-    try:
-        cfg, labels = config_from_dict(content["config"]), LabelSpace.from_json(content["labels"])
-    except (KeyError, TypeError, AttributeError):
-        raise InputError(f"{source}: its config or its classes are damaged") from None
-    convention = Convention.of(cfg)
-    return Weights(source, content["model"], convention, cfg, labels, content.get("trainer"))
-
-
 def _read_file(source: str) -> dict[str, Any]:
     try:
         path = Path(PathManager.get_local_path(source) if "://" in source else source)
@@ -102,7 +102,7 @@ def _read_file(source: str) -> dict[str, Any]:
         elif path.suffix in (".pkl", ".pyth"):
             content = DetectionCheckpointer(nn.Identity())._load_file(str(path))
         else:
-            content = torch.load(path, map_location="cpu", weights_only=True)
+            content = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
     except pickle.UnpicklingError:
         raise InputError(
             f"{source}: not a weights file, or one with Python objects, which could run code"

@@ -134,7 +134,7 @@ def _load(
 ) -> Generator[Batch, None, None]:
     loader = torch.utils.data.DataLoader(
         samples,
-        batch_sampler=batches,  # type: ignore[arg-type]
+        batch_sampler=batches,
         num_workers=cfg.DATALOADER.NUM_WORKERS,
         collate_fn=trivial_batch_collator,
         worker_init_fn=_leave_signals_to_the_trainer,

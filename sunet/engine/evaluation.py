@@ -51,7 +51,7 @@ def evaluate(model: TrainedModel, dataset: Dataset, out: Path | None = None) -> 
         [
             quality,
             mask_ap_evaluator(dataset),
-            SemanticIoUEvaluator(dataset, model.network.merged_things),
+            SemanticIoUEvaluator(dataset, model.cfg.SUNET.MERGED_THINGS),
         ]
     )
     batches = EvaluationBatches(model.cfg, dataset)
@@ -64,7 +64,10 @@ def evaluate(model: TrainedModel, dataset: Dataset, out: Path | None = None) -> 
     if not comm.is_main_process():
         return {}
 
-    cost = {"ms_per_image": 1000 * statistics.median(seconds), "parameters": model.parameter_count}
+    cost = {
+        "ms_per_image": 1000 * statistics.median(seconds),
+        "parameters": model.network.parameter_count,
+    }
     print_csv_format(results)
     logger.info(f"\nResults on {dataset.name} ({len(dataset.records)} images)\n")
     logger.info(format_results(results))

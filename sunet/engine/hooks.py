@@ -5,7 +5,8 @@ import logging
 import signal
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from detectron2.engine import HookBase
@@ -14,16 +15,13 @@ from detectron2.utils import comm
 logger = logging.getLogger(__name__)
 
 
-class Stopped(SystemExit):
-    """A signal stopped the run, and it was saved. The exit status is 128 + the signal."""
-
-
 class SaveOnSignal(HookBase):
     """On SIGTERM or Ctrl-C, finish the step, save and stop. A second Ctrl-C stops at once."""
 
     def __init__(self, save: Callable[[], None]) -> None:
         self.save = save
         self.received = 0
+        self.stops_at_once = False
         self.previous: dict[int, Any] = {}
 
     def before_train(self) -> None:
@@ -37,13 +35,29 @@ class SaveOnSignal(HookBase):
         if self.received == number == signal.SIGINT and comm.get_world_size() == 1:
             raise KeyboardInterrupt
         self.received = number
+        if self.stops_at_once:
+            self.stops_at_once = False
+            self._save_and_stop(number)
+
+    @contextmanager
+    def at_once(self) -> Iterator[None]:
+        """For long work that leaves the weights alone: a pre-empted job cannot wait for it."""
+        self.after_step()
+        self.stops_at_once = True
+        try:
+            yield
+        finally:
+            self.stops_at_once = False
 
     def after_step(self) -> None:
         if number := max(comm.all_gather(self.received)):
-            self.save()
-            comm.synchronize()
-            logger.info(f"Stopped and saved after step {self.trainer.iter + 1}; --resume continues")
-            raise Stopped(128 + number)
+            self._save_and_stop(number)
+
+    def _save_and_stop(self, number: int) -> None:
+        self.save()
+        logger.info(f"Stopped and saved after step {self.trainer.iter + 1}; --resume continues")
+        # Only the main process fails, or a launcher would kill it in the middle of saving.
+        raise SystemExit(128 + number if comm.is_main_process() else 0)
 
     def after_train(self) -> None:
         for number, handler in self.previous.items():

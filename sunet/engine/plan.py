@@ -53,6 +53,8 @@ def plan_run(cfg: CfgNode, resume: bool = False, user_keys: Collection[str] = ()
     if checkpoint and checkpoint.config:
         if checkpoint.labels != labels:
             raise InputError(f"{checkpoint.source}: cannot resume, since the classes have changed")
+        if checkpoint.config.SUNET.SOLVER.OPTIMIZER != cfg.SUNET.SOLVER.OPTIMIZER:
+            raise InputError(f"{checkpoint.source}: cannot resume with another optimiser")
         cfg.SEED = checkpoint.config.SEED
     elif cfg.SEED < 0:
         cfg.SEED = comm.all_gather(secrets.randbelow(2**31))[0]
@@ -99,6 +101,14 @@ def _check_settings(cfg: CfgNode) -> None:
             "SOLVER.AMP.ENABLED is not used: SUNET.PRECISION sets mixed precision, which is on by "
             "default where the hardware has bf16"
         )
+    unsupported = {
+        "TEST.PRECISE_BN.ENABLED": cfg.TEST.PRECISE_BN.ENABLED,
+        "TEST.EXPECTED_RESULTS": cfg.TEST.EXPECTED_RESULTS,
+        "MODEL.LOAD_PROPOSALS": cfg.MODEL.LOAD_PROPOSALS,
+        "MODEL.KEYPOINT_ON": cfg.MODEL.KEYPOINT_ON,
+    }
+    if keys := [key for key, value in unsupported.items() if value]:
+        raise InputError(f"our trainer does not support {', '.join(keys)}")
     if cfg.INPUT.FORMAT not in ("RGB", "BGR"):
         raise InputError(f"INPUT.FORMAT is {cfg.INPUT.FORMAT!r}; use RGB or BGR")
     if cfg.INPUT.MIN_SIZE_TRAIN_SAMPLING == "range" and len(cfg.INPUT.MIN_SIZE_TRAIN) == 1:

@@ -1,5 +1,6 @@
 """A training run's folder: its checkpoints, which are never left half-written."""
 
+import math
 import os
 import re
 from pathlib import Path
@@ -43,7 +44,20 @@ class RunFolder:
                 )
         return max(checkpoints, key=lambda c: (c.trainer or {})["iteration"], default=None)
 
-    def save(self, name: str, content: dict[str, Any]) -> Path:
+    def best_pq(self) -> float:
+        """The validation PQ of the best checkpoint so far."""
+        best = self.path / BEST
+        return (
+            torch.load(best, "cpu", weights_only=True, mmap=True).get("pq", -math.inf)
+            if best.exists()
+            else -math.inf
+        )
+
+    def remove_unfinished_saves(self) -> None:
+        for file in self.path.glob(".model_*.partial"):
+            file.unlink()
+
+    def save(self, name: str, content: dict[str, Any]) -> None:
         path = self.path / name
         with replacing(path) as file:
             try:
@@ -55,7 +69,6 @@ class RunFolder:
         if name != BEST:
             with replacing(self.path / "last_checkpoint") as file:  # for Detectron2's own tools
                 file.write(name.encode())
-        return path
 
     def prune(self, keep: int) -> None:
         """Delete all but the newest `keep` periodic checkpoints; 0 keeps them all."""

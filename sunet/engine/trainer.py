@@ -1,7 +1,6 @@
 """The trainer behind `train_net.py` and `sunet train`."""
 
 import logging
-import math
 import statistics
 from collections.abc import Collection
 from typing import Any
@@ -16,7 +15,7 @@ from detectron2.utils import comm
 from torch import nn
 
 from sunet.checkpoint.loading import load_exactly, warm_start
-from sunet.checkpoint.weights import checkpoint_content
+from sunet.checkpoint.weights import describe_model
 from sunet.data.loaders import train_batches
 from sunet.engine import solver
 from sunet.engine.evaluation import evaluate_all
@@ -24,7 +23,8 @@ from sunet.engine.hooks import Progress, SaveOnSignal
 from sunet.engine.logs import log_to_file
 from sunet.engine.plan import Plan, plan_run
 from sunet.engine.run_folder import BEST, FINAL, RunFolder
-from sunet.inference.trained_model import TrainedModel, build_network
+from sunet.inference.networks import build_network
+from sunet.inference.trained_model import TrainedModel
 from sunet.modeling.backbones.pb_resnet import last_conv
 
 logger = logging.getLogger(__name__)
@@ -51,7 +51,9 @@ class Trainer(DefaultTrainer):
         self.cfg = cfg = plan.cfg
         self.folder = RunFolder(cfg.OUTPUT_DIR)
         self.max_iter = cfg.SOLVER.MAX_ITER
-        self.best_pq = -math.inf
+        self.results: dict[str, Any] = {}
+        self.best_pq = self.folder.best_pq()
+        self.signals = SaveOnSignal(self._save_step)
         torch.backends.cudnn.benchmark = cfg.CUDNN_BENCHMARK
 
         torch.manual_seed(cfg.SEED)
@@ -85,16 +87,17 @@ class Trainer(DefaultTrainer):
             hooks.LRScheduler(),
             Progress(),
             hooks.CallbackHook(after_step=lambda _: self._evaluate_and_save()),
-            SaveOnSignal(self._save_step),
+            self.signals,
         ]
         if comm.is_main_process():
             steps.append(hooks.PeriodicWriter(self.build_writers(), period=20))
         return steps
 
     def train(self) -> dict[str, Any]:
-        cfg, self.results = self.cfg, {}
+        cfg = self.cfg
         if comm.is_main_process():
             (self.folder.path / "config.yaml").write_text(cfg.dump(), encoding="utf-8")
+            self.folder.remove_unfinished_saves()
         images = sum(len(dataset.records) for dataset in self.plan.train_sets)
         logger.info(
             f"Training on {images} images with {len(self.plan.labels.things)} thing and "
@@ -121,12 +124,11 @@ class Trainer(DefaultTrainer):
     def state_dict(self) -> dict[str, Any]:
         """Detectron2 0.6 drops the optimiser's state; later versions keep it under this key."""
         self._trainer.iter = self.iter
-        own = {"_trainer": self._trainer.state_dict(), "best_pq": self.best_pq}
-        return TrainerBase.state_dict(self) | own
+        return TrainerBase.state_dict(self) | {"_trainer": self._trainer.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Rates come from the config, which may have been given more steps since."""
-        self.iter, self.best_pq = state["iteration"], state["best_pq"]
+        self.iter = state["iteration"]
         configured = self.optimizer.state_dict()["param_groups"]
         self.optimizer.load_state_dict(
             {**state["_trainer"]["optimizer"], "param_groups": configured}
@@ -137,12 +139,12 @@ class Trainer(DefaultTrainer):
 
     def _evaluate_and_save(self) -> None:
         done = self.iter + 1
+        if self.cfg.SOLVER.CHECKPOINT_PERIOD > 0 and done % self.cfg.SOLVER.CHECKPOINT_PERIOD == 0:
+            self._save_step()
         if done == self.max_iter:
             self._finish()
         elif self.cfg.TEST.EVAL_PERIOD > 0 and done % self.cfg.TEST.EVAL_PERIOD == 0:
             self._evaluate(final=False)
-        if self.cfg.SOLVER.CHECKPOINT_PERIOD > 0 and done % self.cfg.SOLVER.CHECKPOINT_PERIOD == 0:
-            self._save_step()
 
     def _finish(self) -> None:
         self._save(FINAL)
@@ -154,7 +156,8 @@ class Trainer(DefaultTrainer):
             return
         model = TrainedModel.snapshot(self.network, self.cfg, self.plan.labels)
         out = self.folder.path / "inference" if final else None
-        self.results = evaluate_all(model, self.plan.test_sets, out)
+        with self.signals.at_once():
+            self.results = evaluate_all(model, self.plan.test_sets, out)
         if comm.is_main_process():
             scores = flatten_results_dict(self.results)
             if hasattr(self, "storage"):
@@ -173,11 +176,11 @@ class Trainer(DefaultTrainer):
     def _save(self, name: str) -> None:
         if not comm.is_main_process():
             return
-        content = checkpoint_content(self.network, self.cfg, self.plan.labels)
+        content = describe_model(self.cfg, self.plan.labels)
+        content |= {"model": self.network.state_dict(), "iteration": self.iter}
         if not all(tensor.isfinite().all() for tensor in content["model"].values()):
             raise FloatingPointError(f"The weights became infinite or NaN at step {self.iter + 1}")
-        if name != BEST:
-            content |= {"trainer": self.state_dict(), "iteration": self.iter}
+        content |= {"pq": self.best_pq} if name == BEST else {"trainer": self.state_dict()}
         self.folder.save(name, content)
 
 

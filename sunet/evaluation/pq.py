@@ -109,7 +109,7 @@ def image_badness(outcomes: Iterable[Outcome]) -> float:
 def summarize(outcomes: Iterable[Outcome], labels: LabelSpace) -> dict[str, float]:
     """Detectron2's keys, PQ to RQ_st, and "PQ-road" and so on for each class that occurs."""
     tallies = tally(outcomes)
-    results = {}
+    results: dict[str, float] = {}
     for suffix, group in (("", labels.categories), ("_th", labels.things), ("_st", labels.stuff)):
         means = mean_scores(tallies[c.id] for c in group if c.id in tallies)
         results |= {metric + suffix: value for metric, value in means.items()}

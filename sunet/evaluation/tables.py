@@ -20,15 +20,18 @@ def format_results(results: Results) -> str:
     panoptic = results["panoptic_seg"]
     columns = {metric: results[task] for metric, task in PER_CLASS.items() if task in results}
     names = [key.removeprefix("PQ-") for key in panoptic if key.startswith("PQ-")]
-    rows = [[name, *(values.get(f"{m}-{name}") for m, values in columns.items())] for name in names]
-    summary = [
-        [
-            name,
-            *(values.get(("mIoU" if m == "IoU" else m) + suffix) for m, values in columns.items()),
-        ]
-        for name, suffix in (("Things", "_th"), ("Stuff", "_st"), ("All", ""))
+    rows = [(name, f"-{name}") for name in names] + [
+        ("Things", "_th"),
+        ("Stuff", "_st"),
+        ("All", ""),
     ]
-    cells = [[row[0], *map(format_score, row[1:])] for row in [*rows, *summary]]
+
+    def cell(metric: str, suffix: str) -> str:
+        return format_score(
+            columns[metric].get("mIoU" if metric + suffix == "IoU" else metric + suffix)
+        )
+
+    cells = [[name, *(cell(metric, suffix) for metric in columns)] for name, suffix in rows]
     table = format_table(cells, ["Class", *columns]).splitlines()
     return "\n".join([*table[:-3], table[1], *table[-3:]])
 

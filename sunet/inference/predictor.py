@@ -73,11 +73,12 @@ class Predictor:
     """Labels pictures with a trained model.
 
     Args:
-        checkpoint: a file that training wrote.
+        checkpoint: a file that training or `sunet export` wrote.
         overrides: `[KEY, VALUE, ...]` to change in its config.
         config: a config name or file, for weights from elsewhere.
         reuse_memory: make the C allocator of the whole process keep freed memory. That is much
             faster on a CPU, but the process never shrinks again.
+        compile: use `torch.compile`, which takes a minute and pays off over many pictures.
     """
 
     def __init__(
@@ -87,9 +88,11 @@ class Predictor:
         *,
         config: str | PathLike | None = None,
         reuse_memory: bool = False,
+        compile: bool = False,
     ) -> None:
         if reuse_memory:
             keep_freed_memory()
+        overrides = [*overrides, "SUNET.COMPILE", True] if compile else overrides
         self.model = TrainedModel.load(checkpoint, config, overrides)
         self._mapper = PanopticMapper(self.model.cfg, is_train=False)
 

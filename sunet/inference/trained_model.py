@@ -8,8 +8,6 @@ from typing import Any
 
 import torch
 from detectron2.config import CfgNode
-from detectron2.modeling import build_model
-from torch import nn
 
 from sunet.checkpoint.loading import load_exactly, match_convention
 from sunet.checkpoint.weights import Weights, read_weights
@@ -18,43 +16,45 @@ from sunet.data.catalog import open_dataset
 from sunet.data.records import Dataset
 from sunet.data.splits import read_options
 from sunet.errors import InputError, name_some
+from sunet.inference.networks import Network, TorchNetwork, build_network
+from sunet.inference.onnx_network import OnnxNetwork
 from sunet.inference.tta import observe_augmented
 from sunet.joint_labels import find_channels, join
 from sunet.labels import UNLABELLED, LabelSpace
-from sunet.layers.conv import bake_norms
 from sunet.modeling.class_view import ClassView
-from sunet.modeling.heads.instance import Float32Linear
-from sunet.modeling.meta_arch import Detail, Evidence, PanopticRCNN
-from sunet.runtime import PRECISIONS, check_device
+from sunet.modeling.evidence import Detail, DetectorThresholds
+from sunet.modeling.fusion import FUSION_REGISTRY
+from sunet.modeling.meta_arch import PanopticRCNN
+from sunet.runtime import check_device
 from sunet.standard_labels import CITYSCAPES, COCO
 
 logger = logging.getLogger(__name__)
 
 
 class TrainedModel:
-    """Owns a network with its norms folded and its weights stored in the precision of its work.
+    """A network, and all that turns its evidence into outputs.
 
     Attributes:
         labels: the classes in which it reports.
     """
 
-    def __init__(self, network: PanopticRCNN, cfg: CfgNode, labels: LabelSpace) -> None:
+    def __init__(
+        self, network: Network, cfg: CfgNode, labels: LabelSpace, view: ClassView | None = None
+    ) -> None:
+        self.network = network
         self.cfg = cfg
         self.labels = labels
-        self.parameter_count = sum(parameter.numel() for parameter in network.parameters())
-        self.network = network.eval()
-        self._view, self._fusion = ClassView(), network.fusion
-        bake_norms(network)
-        for module in network.requires_grad_(False).modules():
-            dense = isinstance(module, nn.Conv2d | nn.ConvTranspose2d | nn.Linear)
-            if dense and not isinstance(module, Float32Linear):
-                for parameter in module.parameters(recurse=False):
-                    parameter.data = parameter.data.to(PRECISIONS[network.precision])
+        self.fusion = FUSION_REGISTRY.get(cfg.SUNET.FUSION.NAME)(cfg)
+        self._view = view
+        heads = cfg.MODEL.ROI_HEADS
+        self._detector = DetectorThresholds(
+            heads.SCORE_THRESH_TEST, heads.NMS_THRESH_TEST, cfg.TEST.DETECTIONS_PER_IMAGE
+        )
 
     @classmethod
-    def snapshot(cls, network: PanopticRCNN, cfg: CfgNode, labels: LabelSpace) -> "TrainedModel":
-        """Of a network that goes on training."""
-        return cls(copy.deepcopy(network), cfg, labels)
+    def snapshot(cls, model: PanopticRCNN, cfg: CfgNode, labels: LabelSpace) -> "TrainedModel":
+        """Of a model that goes on training."""
+        return cls(TorchNetwork(copy.deepcopy(model)), cfg, labels)
 
     @classmethod
     def load(
@@ -63,7 +63,11 @@ class TrainedModel:
         config: str | PathLike | None = None,
         overrides: Sequence[Any] = (),
     ) -> "TrainedModel":
-        """Our checkpoints bring their config; weights from elsewhere need one."""
+        """Our checkpoints and ONNX files bring their config; weights from elsewhere need one."""
+        if str(checkpoint).lower().endswith(".onnx"):
+            network = OnnxNetwork(checkpoint)
+            apply_overrides(network.cfg, overrides)
+            return cls(network, network.cfg, network.labels)
         weights = read_weights(checkpoint)
         cfg = weights.config if config is None else get_config(config)
         if cfg is None:
@@ -81,56 +85,32 @@ class TrainedModel:
         set_class_counts(cfg, labels)
         match_convention(cfg, weights, user_keys, adopt=weights.config is not None)
         with torch.random.fork_rng(devices=[]):  # leave the caller's random stream as it is
-            network = build_network(cfg)
-        load_exactly(network, weights)
-        return cls(network, cfg, labels)
+            model = build_network(cfg)
+        load_exactly(model, weights)
+        return cls(TorchNetwork(model, cfg.SUNET.COMPILE), cfg, labels)
 
     def adapted_to(self, dataset: Dataset) -> "TrainedModel":
         """The same network in a data set's classes, with that set's input and fusion settings."""
-        adapted = copy.copy(self)
-        adapted.cfg, adapted.labels = (
-            config_for_set(self.cfg, dataset.name, dataset.kind),
-            dataset.labels,
-        )
-        adapted._view = class_view(self.labels, dataset.labels, dataset.name)
-        adapted._fusion = type(self._fusion)(adapted.cfg)
-        return adapted
+        cfg = config_for_set(self.cfg, dataset.name, dataset.kind)
+        view = class_view(self.labels, dataset.labels, dataset.name)
+        return TrainedModel(self.network, cfg, dataset.labels, view)
 
-    @torch.inference_mode()
+    @torch.no_grad()
     def __call__(self, sample: dict[str, Any], detail: Detail) -> dict[str, Any]:
-        """One sample of `PanopticMapper` -> the outputs that `PanopticRCNN.decide` describes."""
-
-        def observe(image: torch.Tensor) -> Evidence:
-            return self.network.observe([{"image": image}], self._view)[0]
-
-        augmented = self.cfg.TEST.AUG.ENABLED
-        evidence = (
-            observe_augmented(observe, sample, self.cfg) if augmented else observe(sample["image"])
-        )
-        return self.network.decide(
-            evidence, (sample["height"], sample["width"]), detail, self._fusion
-        )
+        """One sample of `PanopticMapper` -> the outputs that `Evidence.decide` describes."""
+        if self.cfg.TEST.AUG.ENABLED:
+            evidence = observe_augmented(self.network.observe, sample, self.cfg)
+        else:
+            evidence = self.network.observe(sample["image"])
+        evidence = self._view(evidence) if self._view else evidence
+        size = sample["height"], sample["width"]
+        return evidence.decide(size, detail, self.fusion, self._detector)
 
 
-def build_network(cfg: CfgNode) -> PanopticRCNN:
-    try:
-        network = build_model(cfg)
-    except InputError:
-        raise
-    except (KeyError, AssertionError, ValueError) as error:  # how Detectron2 rejects a config
-        raise InputError(f"the config's model cannot be built: {error}") from None
-    if not isinstance(network, PanopticRCNN):
-        kind = cfg.MODEL.META_ARCHITECTURE
-        raise InputError(
-            f"MODEL.META_ARCHITECTURE is {kind}; our commands run SUNet and EfficientPS"
-        )
-    return network
-
-
-def class_view(model: LabelSpace, labels: LabelSpace, dataset_name: str) -> ClassView:
+def class_view(model: LabelSpace, labels: LabelSpace, dataset_name: str) -> ClassView | None:
     """Report in a data set's classes, and never predict one that it lacks."""
     if labels == model:
-        return ClassView()
+        return None
     channels = find_channels(model, labels)
     unknown = [c.name for c in labels.categories if c.id not in channels and c != UNLABELLED]
     if not channels.keys() - {UNLABELLED.id}:

@@ -14,7 +14,7 @@ from torch.nn import functional as F
 from sunet.data.mapper import to_network_image
 from sunet.errors import InputError
 from sunet.modeling.box_masks import Size
-from sunet.modeling.meta_arch import Evidence
+from sunet.modeling.evidence import Evidence
 from sunet.modeling.semantic_logits import SemanticLogits
 
 View = tuple[Evidence, bool]  # and whether its image was flipped
@@ -70,9 +70,9 @@ def merge_views(views: list[View]) -> Evidence:
     for view, flipped in views[1:]:
         semantic += _resample(view.semantic, flipped, frame)
     boxes = [_move_boxes(v.boxes, v.semantic.size, frame.size, flipped) for v, flipped in views]
-    scores = torch.cat([view.scores for view, _ in views])
+    logits = torch.cat([view.class_logits for view, _ in views])
     return Evidence(
-        replace(frame, values=semantic / len(views)), torch.cat(boxes), scores, mask_logits
+        replace(frame, values=semantic / len(views)), torch.cat(boxes), logits, mask_logits
     )
 
 

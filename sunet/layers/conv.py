@@ -1,5 +1,7 @@
 """Detectron2's convolution with its norm folded in, where that norm's statistics are fixed."""
 
+from typing import Any
+
 import torch
 from detectron2.layers import Conv2d, FrozenBatchNorm2d
 from torch import Tensor, nn
@@ -42,7 +44,8 @@ def fold_frozen_norms(model: nn.Module) -> None:
 def bake_norms(model: nn.Module) -> None:
     """Fold once and for all, batch norms too. The model can then only predict."""
     fixed = (FrozenBatchNorm2d, nn.BatchNorm2d, nn.SyncBatchNorm)
-    for module in list(model.modules()):
+    modules: list[Any] = list(model.modules())
+    for module in modules:
         if type(module) in (Conv2d, FoldingConv2d) and isinstance(module.norm, fixed):
             module.weight, module.bias = map(nn.Parameter, folded_parameters(module, module.norm))
             module.norm = None

@@ -1,5 +1,7 @@
 """Deformable convolution, version 1 (Dai et al., 2017), fast on a CPU."""
 
+from typing import Any
+
 import torch
 import torchvision
 from torch import Tensor, nn
@@ -38,7 +40,9 @@ def deform_conv3x3(x: Tensor, offsets: Tensor, weight: Tensor, bias: Tensor) -> 
     Returns:
         (B, D, H, W)
     """
-    if x.device.type != "cpu":
+    if torch.onnx.is_in_onnx_export():
+        return _OnnxDeformConv.apply(x, offsets, weight, bias)
+    if not x.is_cpu:
         inputs = (tensor.float() for tensor in (x, offsets, weight, bias))
         return torchvision.ops.deform_conv2d(*inputs, padding=1).to(x.dtype)
 
@@ -75,3 +79,17 @@ def _bilinear_neighbours(offsets: Tensor) -> tuple[Tensor, Tensor]:
     both = down * right
     weights = torch.stack([1 - down - right + both, right - both, down - both, both], dim=-1)
     return rows.view(-1, 4), weights.view(-1, 4)
+
+
+class _OnnxDeformConv(torch.autograd.Function):
+    """Exports as ONNX's own operator. The tracer needs only a result of the right shape."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, offsets: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        return F.conv2d(x, weight, bias, padding=1)
+
+    @staticmethod
+    def symbolic(graph: Any, x: Any, offsets: Any, weight: Any, bias: Any) -> Any:
+        return graph.op(
+            "DeformConv", x, weight, offsets, bias, kernel_shape_i=[3, 3], pads_i=[1] * 4
+        )

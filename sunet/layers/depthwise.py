@@ -27,15 +27,25 @@ class _Depthwise(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Any) -> Tensor:
         ctx.save_for_backward(x, weight)
-        ctx.geometry = geometry
-        return F.conv2d(x, weight, bias, *geometry, len(weight))
+        ctx.geometry = stride, padding, dilation = geometry
+        return F.conv2d(x, weight, bias, stride, padding, dilation, len(weight))
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
         (stride, padding, dilation), (channels, _, rows, columns) = ctx.geometry, weight.shape
         x_gradient = torch.ops.aten.convolution_backward(
-            gradient, x, weight, None, stride, padding, dilation, False, [0, 0], channels, [True, False, False]
+            gradient,
+            x,
+            weight,
+            None,
+            stride,
+            padding,
+            dilation,
+            False,
+            [0, 0],
+            channels,
+            [True, False, False],
         )[0]
         # Sliding the output's gradient over the input is itself a depthwise convolution.
         per_image = [

@@ -12,7 +12,7 @@ class GatherROIAlign(ROIAlign):
 
     def forward(self, features: Tensor, rois: Tensor) -> Tensor:
         """(B, C, H, W) features and (R, 5) rows of image, x0, y0, x1, y1 -> (R, C, h, w)."""
-        if features.device.type != "cpu":
+        if not features.is_cpu or torch.jit.is_tracing():
             return super().forward(features.float(), rois).to(features.dtype)
 
         _, channels, height, width = features.shape

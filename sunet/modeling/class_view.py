@@ -1,45 +1,46 @@
-"""A model's outputs seen in another set of classes, such as those of one data set."""
+"""A model's evidence seen in another set of classes, such as those of one data set."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
+from detectron2.structures import Boxes
 from torch import Tensor
 
-from sunet.modeling.semantic_logits import IMPOSSIBLE, SemanticLogits
+from sunet.modeling.evidence import Evidence
+
+# The logit of a class that must never win. Finite, because interpolation multiplies by zero.
+IMPOSSIBLE = -1e4
 
 
 @dataclass(frozen=True)
 class ClassView:
-    """Picks classes from both branches before softmax and fusion. The default changes nothing.
+    """Picks classes from both branches, before softmax and fusion.
 
     Attributes:
         stuff, things: for each class of the view, the model's stuff or thing class, or -1 if the
             model has none for it. Classes of the model that are not listed cannot be predicted.
     """
 
-    stuff: Sequence[int] | None = None
-    things: Sequence[int] | None = None
+    stuff: list[int]
+    things: list[int]
 
-    def semantic(self, logits: SemanticLogits) -> SemanticLogits:
-        if self.stuff is None or self.things is None:
-            return logits
-        things = [k + logits.num_stuff if k >= 0 else -1 for k in self.things]
-        if len(logits.values) == logits.num_stuff + 1:  # one channel stands for all things
-            things = [logits.num_stuff]
-        channels = [*self.stuff, *(things or [-1])]
-        return replace(logits, values=_pick(logits.values, channels, 0), num_stuff=len(self.stuff))
+    def __call__(self, evidence: Evidence) -> Evidence:
+        semantic, things = evidence.semantic, self.things or [-1]
+        channels = [k + semantic.num_stuff if k >= 0 else -1 for k in things]
+        if len(semantic.values) == semantic.num_stuff + 1:  # one channel stands for all things
+            channels = [semantic.num_stuff]
+        values = _pick(semantic.values, self.stuff + channels, dim=0)
 
-    def detections(self, boxes: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:
-        """(R, K, 4) boxes and (R, K + 1) class logits, background last, in the view's classes."""
-        if self.things is None:
-            return boxes, logits
-        background = logits.shape[1] - 1
-        return boxes[:, list(self.things)], _pick(logits, [*self.things, background], 1)
+        def mask_logits(boxes: Boxes, classes: Tensor) -> Tensor:
+            return evidence.mask_logits(boxes, classes.new_tensor(things)[classes].clamp(min=0))
 
-    def model_classes(self, classes: Tensor) -> Tensor:
-        """(N,) thing classes of the view -> the model's own."""
-        return classes if self.things is None else classes.new_tensor(self.things)[classes]
+        background = evidence.class_logits.shape[1] - 1
+        return Evidence(
+            replace(semantic, values=values, num_stuff=len(self.stuff)),
+            evidence.boxes[:, things],
+            _pick(evidence.class_logits, [*things, background], dim=1),
+            mask_logits,
+        )
 
 
 def _pick(logits: Tensor, classes: list[int], dim: int) -> Tensor:

@@ -5,45 +5,23 @@ image ─ backbone ─ neck                                   ├─ fusion ─ 
                       └─ RPN ─ box head ─ mask head ──────┘
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from detectron2.config import CfgNode, configurable
 from detectron2.modeling import META_ARCH_REGISTRY, GeneralizedRCNN, build_sem_seg_head
-from detectron2.modeling.postprocessing import detector_postprocess
 from detectron2.structures import Boxes, ImageList, Instances
 from detectron2.utils.events import get_event_storage
 from torch import Tensor, nn
 
 from sunet.layers.conv import fold_frozen_norms
-from sunet.modeling.box_masks import BoxMasks, Size
-from sunet.modeling.class_view import ClassView
+from sunet.modeling.evidence import DetectorThresholds, Evidence
 from sunet.modeling.fusion import FUSION_REGISTRY, Fusion
-from sunet.modeling.fusion.base import detect, resize_labels
 from sunet.modeling.heads.instance import adapt_to_fast_path, mask_logits, score_proposals
 from sunet.modeling.losses import roi_loss, semantic_loss
 from sunet.modeling.semantic_logits import SemanticLogits
 from sunet.runtime import PRECISIONS, choose_precision
-
-Detail = Literal["panoptic", "compact", "dense"]
-
-
-@dataclass(frozen=True)
-class Evidence:
-    """What the network says about one image, before any decision is taken.
-
-    Attributes:
-        boxes, scores: (R, K, 4) in pixels of the network's input, and (R, K + 1) probabilities.
-        mask_logits: runs the mask head on N boxes with their (N,) classes, giving (N, M, M).
-    """
-
-    semantic: SemanticLogits
-    boxes: Tensor
-    scores: Tensor
-    mask_logits: Callable[[Boxes, Tensor], Tensor]
 
 
 class PanopticRCNN(GeneralizedRCNN):
@@ -136,92 +114,49 @@ class PanopticRCNN(GeneralizedRCNN):
 
     @torch.no_grad()
     def inference(self, batched_inputs: list[dict[str, Any]]) -> list[dict[str, Any]]:
-        """One dict per image, in Detectron2's format: see `decide`."""
+        """One dict per image, in Detectron2's format: see `Evidence.decide`."""
+        head = self.roi_heads.box_predictor
+        detector = DetectorThresholds(
+            head.test_score_thresh, head.test_nms_thresh, head.test_topk_per_image
+        )
         outputs = []
         for sample, evidence in zip(batched_inputs, self.observe(batched_inputs)):
             height, width = evidence.semantic.size
             size = sample.get("height", height), sample.get("width", width)
-            outputs.append(self.decide(evidence, size, "dense", self.fusion))
+            outputs.append(evidence.decide(size, "dense", self.fusion, detector))
         return outputs
 
-    def observe(
-        self, batched_inputs: list[dict[str, Any]], view: ClassView | None = None
-    ) -> list[Evidence]:
-        """Run the network up to the point where detections must be chosen.
-
-        A `view` restricts and renumbers the classes.
-        """
-        view = view or ClassView()
+    def observe(self, batched_inputs: list[dict[str, Any]]) -> list[Evidence]:
+        """Run the network up to the point where detections must be chosen."""
 
         def image_evidence(index: int) -> Evidence:
             own = {name: level[index : index + 1] for name, level in features.items()}
-            boxes, class_logits = view.detections(
-                *score_proposals(self.roi_heads, own, proposals[index])
-            )
 
             def masks(boxes: Boxes, classes: Tensor) -> Tensor:
                 with self._autocast():
-                    return mask_logits(self.roi_heads, own, [boxes], view.model_classes(classes))
+                    return mask_logits(self.roi_heads, own, [boxes], classes)
 
-            return Evidence(view.semantic(logits[index]), boxes, class_logits.softmax(1), masks)
+            return Evidence(
+                logits[index], *score_proposals(self.roi_heads, own, proposals[index]), masks
+            )
 
         with self._autocast():
             images, features, logits = self._trunk(batched_inputs)
             proposals, _ = self.proposal_generator(images, features)
             return [image_evidence(index) for index in range(len(images))]
 
-    def decide(
-        self, evidence: Evidence, size: Size, detail: Detail, fusion: Fusion
-    ) -> dict[str, Any]:
-        """Turn one image's evidence into outputs of the given size.
-
-        Returns, by `detail`:
-            "panoptic": only "panoptic_seg", the (H, W) ids and a dict for each segment.
-            "compact": also "sem_seg_labels", (H, W), and "instances" for mask AP, whose
-                `pred_masks` are `BoxMasks`.
-            "dense": Detectron2's format: "panoptic_seg", "sem_seg" as (C, H, W) logits, and
-                "instances" with (N, H, W) `pred_masks`.
-        """
-        semantic = evidence.semantic
-        with torch.autocast(self.device.type, enabled=False):
-            things = fusion.select(evidence.boxes, evidence.scores, semantic.size)
-            things.mask_logits = evidence.mask_logits(things.pred_boxes, things.pred_classes)
-            output: dict[str, Any] = {"panoptic_seg": fusion(semantic, things, size)}
-            if detail == "panoptic":
-                return output
-            instances = output["instances"] = self._detections(evidence, size)
-            if detail == "compact":
-                output["sem_seg_labels"] = resize_labels(semantic.labels, size)
-            else:
-                output["sem_seg"] = semantic.dense(size)
-                instances.pred_masks = instances.pred_masks.to_bitmasks()
-            return output
-
-    def _detections(self, evidence: Evidence, size: Size) -> Instances:
-        """Mask R-CNN's own output, which does not pass through the fusion."""
-        head = self.roi_heads.box_predictor
-        found = detect(
-            evidence.boxes,
-            evidence.scores,
-            evidence.semantic.size,
-            head.test_score_thresh,
-            head.test_nms_thresh,
-            head.test_topk_per_image,
-        )
-        found = found[found.pred_boxes.nonempty()]
-        probabilities = evidence.mask_logits(found.pred_boxes, found.pred_classes).sigmoid()
-        found = detector_postprocess(found, *size)
-        found.pred_masks = BoxMasks(probabilities, found.pred_boxes.tensor, size, fade=True)
-        return found
+    def dense_outputs(self, images: ImageList) -> tuple[dict[str, Tensor], Tensor]:
+        """The feature pyramid, and (B, C, h, w) semantic logits with the stuff first."""
+        features = self.backbone(images.tensor.contiguous(memory_format=torch.channels_last))
+        logits = self.sem_seg_head.layers(features).float()
+        return features, logits.roll(-1, dims=1) if self.merged_things else logits
 
     def _trunk(
         self, batched_inputs: list[dict[str, Any]]
     ) -> tuple[ImageList, dict[str, Tensor], list[SemanticLogits]]:
         """The padded batch, its feature pyramid, and each image's semantic logits."""
         images = self.preprocess_image(batched_inputs)
-        features = self.backbone(images.tensor.contiguous(memory_format=torch.channels_last))
-        batch_logits = self.sem_seg_head.layers(features).float()
-        batch_logits = batch_logits.roll(-1, dims=1) if self.merged_things else batch_logits
+        features, batch_logits = self.dense_outputs(images)
         stride, multiple = self.sem_seg_head.common_stride, self.backbone.size_divisibility
         logits = []
         for values, size in zip(batch_logits, images.image_sizes):

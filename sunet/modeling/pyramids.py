@@ -72,7 +72,10 @@ def _fpn_arguments(cfg: CfgNode, bottom_up: Backbone) -> dict[str, Any]:
 
 
 def _top_block(cfg: CfgNode, bottom_up: Backbone) -> nn.Module | None:
-    match cfg.SUNET.NECK.TOP_BLOCK:
+    kind = cfg.SUNET.NECK.TOP_BLOCK
+    if kind == "auto":
+        kind = "p6p7" if cfg.MODEL.META_ARCHITECTURE == "RetinaNet" else "p6"
+    match kind:
         case "p6":
             return LastLevelMaxPool()
         case "p6p7":
@@ -82,4 +85,4 @@ def _top_block(cfg: CfgNode, bottom_up: Backbone) -> nn.Module | None:
         case "none":
             return None
         case other:
-            raise InputError(f"SUNET.NECK.TOP_BLOCK is {other!r}; use p6, p6p7 or none")
+            raise InputError(f"SUNET.NECK.TOP_BLOCK is {other!r}; use auto, p6, p6p7 or none")

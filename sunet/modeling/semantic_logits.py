@@ -9,8 +9,6 @@ from torch.nn import functional as F
 
 from sunet.modeling.box_masks import Size, Window
 
-# Of a class that must never win. Finite, because interpolation multiplies by zero.
-IMPOSSIBLE = -1e4
 # Interpolated values held at a time.
 CHUNK = 2**20
 

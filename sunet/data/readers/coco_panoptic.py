@@ -61,7 +61,7 @@ def decode_panoptic(record: Record, labels: LabelSpace) -> Panoptic:
         listed = (
             segment.get("id") for segment in record["segments_info"] if isinstance(segment, dict)
         )
-        numbers = (int(id) for id in listed if str(id).isdecimal())
+        numbers = (int(str(id)) for id in listed if str(id).isdecimal())
         raise InputError("\n".join(faults + id_mismatches(Runs(ids), numbers)))
     return Panoptic(ids, meanings)
 

@@ -47,8 +47,10 @@ def _decode(record: Record, labels: LabelSpace) -> Panoptic:
 
     def segment(code: int) -> tuple[int, Meaning] | None:
         category = labels.by_id.get(code >> 16 or code)
-        if category and category.isthing and code >> 16:
+        if category is None:
+            return None
+        if category.isthing and code >> 16:
             return code, Meaning(category)
-        return category and (category.id, Meaning(category, iscrowd=category.isthing))
+        return category.id, Meaning(category, iscrowd=category.isthing)
 
     return Panoptic.from_codes(np.where(instances >> 16, instances, classes), segment)

@@ -17,11 +17,12 @@ class EfficientPSMaskHead(MaskRCNNConvUpsampleHead):
     @configurable
     def __init__(self, input_shape: ShapeSpec, *, separable: bool = True, **arguments: Any) -> None:
         super().__init__(input_shape, **arguments)
+        plain: list[Any] = self.conv_norm_relus  # type: ignore[has-type]
         self.conv_norm_relus = [
             SeparableConv(conv.in_channels, conv.out_channels)
             if separable
             else conv_norm_act(conv.in_channels, conv.out_channels, 3)
-            for conv in self.conv_norm_relus  # type: ignore[has-type]
+            for conv in plain
         ]
         for number, unit in enumerate(self.conv_norm_relus, 1):
             self.add_module(f"mask_fcn{number}", unit)

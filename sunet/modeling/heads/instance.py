@@ -22,6 +22,8 @@ class ChannelsLastPooler(ROIPooler):
 
     def forward(self, x: list[Tensor], box_lists: list[Boxes]) -> Tensor:
         """Levels (B, C, h, w) and the R boxes of all B images -> (R, C, size, size)."""
+        if torch.jit.is_tracing():
+            return super().forward(x, box_lists)
         rois = convert_boxes_to_pooler_format(box_lists)
         levels = assign_boxes_to_levels(
             box_lists, self.min_level, self.max_level, self.canonical_box_size, self.canonical_level
@@ -68,9 +70,10 @@ def score_proposals(
     levels = [features[name] for name in roi_heads.box_in_features]
     pooled = roi_heads.box_pooler(levels, [proposals.proposal_boxes])
     logits, deltas = roi_heads.box_predictor(roi_heads.box_head(pooled))
-    (boxes,) = roi_heads.box_predictor.predict_boxes((logits, deltas), [proposals])
-    boxes = boxes.view(len(boxes), deltas.shape[1] // 4, 4)
-    return boxes.expand(-1, logits.shape[1] - 1, -1), logits
+    transform = roi_heads.box_predictor.box2box_transform
+    boxes = transform.apply_deltas(deltas, proposals.proposal_boxes.tensor)
+    boxes = boxes.view(-1, roi_heads.box_predictor.bbox_pred.out_features // 4, 4)
+    return boxes.expand(-1, roi_heads.num_classes, -1), logits
 
 
 def mask_logits(
@@ -81,4 +84,5 @@ def mask_logits(
     logits = roi_heads.mask_head.layers(roi_heads.mask_pooler(levels, boxes))
     if logits.shape[1] == 1:
         return logits[:, 0]
-    return logits[torch.arange(len(classes), device=classes.device), classes]
+    side = int(logits.shape[2])
+    return logits.gather(1, classes.view(-1, 1, 1, 1).expand(-1, 1, side, side))[:, 0]

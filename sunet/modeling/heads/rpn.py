@@ -3,9 +3,10 @@
 import torch
 from detectron2.modeling import PROPOSAL_GENERATOR_REGISTRY
 from detectron2.modeling.proposal_generator.proposal_utils import find_top_rpn_proposals
-from detectron2.modeling.proposal_generator.rpn import RPN
+from detectron2.modeling.proposal_generator.rpn import RPN, StandardRPNHead
 from detectron2.structures import Boxes, ImageList, Instances
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 
 @PROPOSAL_GENERATOR_REGISTRY.register()
@@ -18,7 +19,10 @@ class SparseRPN(RPN):
         features: dict[str, Tensor],
         gt_instances: list[Instances] | None = None,
     ) -> tuple[list[Instances], dict[str, Tensor]]:
-        if not (self.training and isinstance(self.rpn_head.conv, nn.Conv2d)):
+        is_standard = type(self.rpn_head) is StandardRPNHead and isinstance(
+            self.rpn_head.conv, nn.Conv2d
+        )
+        if not (self.training and is_standard):
             return super().forward(images, features, gt_instances)
         levels = [features[name] for name in self.in_features]
         anchors = self.anchor_generator(levels)
@@ -42,13 +46,15 @@ class SparseRPN(RPN):
             sampled.append(torch.stack([image, first + anchor]))
             first += len(own)
         image, anchor = torch.cat(sampled, dim=1)
-        (logits,), (deltas,) = self.rpn_head([torch.cat(patches)])
+        head = self.rpn_head
+        hidden = F.conv2d(torch.cat(patches), head.conv.weight, head.conv.bias).relu()
+        logits, deltas = head.objectness_logits(hidden), head.anchor_deltas(hidden)
         own_anchor = torch.arange(len(anchor), device=anchor.device), anchor % per_cell
         losses = self.losses(
             [Boxes.cat(anchors)[anchor]],
-            [logits[:, :, 1, 1][own_anchor][None]],
+            [logits.flatten(1)[own_anchor][None]],
             [labels[image, anchor]],
-            [deltas[:, :, 1, 1].unflatten(1, (per_cell, 4))[own_anchor][None]],
+            [deltas.reshape(-1, per_cell, 4)[own_anchor][None]],
             [boxes[image, anchor]],
         )
         return {name: loss / len(labels) for name, loss in losses.items()}
