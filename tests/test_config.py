@@ -9,7 +9,8 @@ LIMIT = "MODEL.PANOPTIC_FPN.COMBINE.STUFF_AREA_LIMIT"
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_resaved_configs_read_alike(tmp_path, encoding):
-    text = "# Größe\nSOLVER:\n  BASE_LR: 1e-3\n  STEPS: (5, 7)\nOUTPUT_DIR: 出力/é\n_BASE_: sunet_R50_finetune.yaml\n"
+    text = "# Größe\nSOLVER:\n  BASE_LR: 1e-3\n  STEPS: (5, 7)\n"
+    text += "OUTPUT_DIR: 出力/é\n_BASE_: sunet_R50_finetune.yaml\n"
     (tmp_path / "mine.yaml").write_bytes(text.replace("\n", "\r\n").encode(encoding))
     cfg = sunet.get_config(tmp_path / "mine.yaml")
     assert (cfg.SOLVER.BASE_LR, cfg.SOLVER.STEPS, cfg.OUTPUT_DIR, cfg.SUNET.SOLVER.OPTIMIZER) == (

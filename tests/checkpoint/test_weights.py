@@ -87,9 +87,18 @@ def test_caffe2_imagenet_pickle(tmp_path):
     blobs = {}
     for name, tensor in stock_model("GeneralizedRCNN").backbone.bottom_up.state_dict().items():
         for ours, theirs in {
-            "stem.conv1.norm": "res_conv1_bn", "stem.": "", "shortcut": "branch1", ".conv1": ".branch2a", ".conv2": ".branch2b",
-            ".conv3": ".branch2c", "norm": "bn", "bn.weight": "bn_s", "weight": "w", "bias": "b", ".": "_",
-        }.items():  # fmt: skip
+            "stem.conv1.norm": "res_conv1_bn",
+            "stem.": "",
+            "shortcut": "branch1",
+            ".conv1": ".branch2a",
+            ".conv2": ".branch2b",
+            ".conv3": ".branch2c",
+            "norm": "bn",
+            "bn.weight": "bn_s",
+            "weight": "w",
+            "bias": "b",
+            ".": "_",
+        }.items():
             name = name.replace(ours, theirs)
         if "running" not in name:
             blobs[name] = tensor.numpy()
@@ -140,8 +149,8 @@ def test_fine_tuning_from_a_checkpoint_with_other_classes(checkpoint, tmp_path, 
     )
     log = run(*command, "--out", tmp_path / "a").out
     assert (
-        "New layers: roi_heads.box_predictor, roi_heads.mask_head.predictor, sem_seg_head.predictor\n"
-        in log
+        "New layers: roi_heads.box_predictor, roi_heads.mask_head.predictor, "
+        "sem_seg_head.predictor\n" in log
     )
     assert (
         "need INPUT.FORMAT RGB"

@@ -180,7 +180,7 @@ def test_a_broken_validation_set_stops_training_before_it_starts(tmp_path, attem
             "lacks the field 'file_name'",
         ),
         (
-            '{"images": [{"id": 1, "file_name": "a.jpg"}], "categories": [{"id": 1, "isthing": 1}]}',
+            '{"images": [{"id": 1, "file_name": "a"}], "categories": [{"id": 1, "isthing": 1}]}',
             "no labels",
         ),
     ],

@@ -128,7 +128,9 @@ def predicted(checkpoint, scenes):
     results = []
     with torch.no_grad():
         for batch in EvaluationBatches(weights.config, dataset):
-            compact = model.decide(model.observe(batch)[0], (128, 256), "compact", model.fusion)
+            compact = model.observe(batch)[0].decide(
+                (128, 256), "compact", model.fusion, (0.05, 0.5, 100)
+            )
             results.append((batch[0], model(batch)[0], compact))
     return dataset, results
 

@@ -12,7 +12,7 @@ from PIL import Image, ImageOps
 import sunet
 from sunet.demo.scenes import write_scenes
 from sunet.inference.tta import merge_views
-from sunet.modeling.meta_arch import Evidence
+from sunet.modeling.evidence import Evidence
 from sunet.modeling.semantic_logits import SemanticLogits
 from sunet.pictures import picture_size, read_picture
 from tests.support import read_all, write_panoptic

@@ -123,11 +123,18 @@ def test_recomputing_gives_the_same_gradients_and_statistics():
     assert_close(twice.pointwise.norm.running_var, plain.pointwise.norm.running_var)
 
 
-@pytest.mark.parametrize(("size", "stride", "dilation"), [(5, 1, (1, 1)), (5, 2, (1, 1)), (3, 1, (6, 21)), (3, 1, (18, 15))])
+@pytest.mark.parametrize(
+    ("size", "stride", "dilation"),
+    [(5, 1, (1, 1)), (5, 2, (1, 1)), (3, 1, (6, 21)), (3, 1, (18, 15))],
+)
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 0.02)])
 def test_depthwise_gradients(size, stride, dilation, dtype, tolerance):
     padding = tuple(size // 2 * d for d in dilation)
     conv = FoldingConv2d(256, 256, size, stride, padding, dilation, groups=256)
     x = torch.randn(2, 256, 22, 40).contiguous(memory_format=torch.channels_last).requires_grad_()
-    exact = torch.conv2d(x.double(), conv.weight.double(), conv.bias.double(), stride, padding, dilation, 256)
-    assert_same_with_gradients(conv(x.to(dtype)).double(), exact, [x, conv.weight, conv.bias], tolerance)
+    exact = torch.conv2d(
+        x.double(), conv.weight.double(), conv.bias.double(), stride, padding, dilation, 256
+    )
+    assert_same_with_gradients(
+        conv(x.to(dtype)).double(), exact, [x, conv.weight, conv.bias], tolerance
+    )
