@@ -1,0 +1,56 @@
+"""Runs the chosen benchmarks and prints their tables."""
+
+import argparse
+import os
+import platform
+import tempfile
+from pathlib import Path
+
+import torch
+
+from benchmarks import commands, inference, labels, training
+from benchmarks.harness import Setup
+from sunet.runtime import choose_precision, core_count, default_device
+
+BENCHMARKS = {
+    "inference": inference.run,
+    "fusion": inference.run_fusion,
+    "training": training.run,
+    "commands": commands.run,
+    "scaling": commands.run_scaling,
+    "score": labels.run_score,
+    "open": labels.run_open,
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {', '.join(BENCHMARKS)}")
+    data = os.environ.get("SUNET_TEST_DATA")
+    parser.add_argument(
+        "--data", type=Path, default=data, required=not data, help="has kitti/, coco/"
+    )
+    parser.add_argument(
+        "--checkpoint", type=Path, help="trained on KITTI, for `commands` and `scaling`"
+    )
+    parser.add_argument(
+        "--repeats", type=int, default=3, help="timed calls, of which the median counts"
+    )
+    parser.add_argument("--only", nargs="+", default=(), help="sides of `inference` to run")
+    args = parser.parse_args()
+    device = default_device()
+    precision = choose_precision("auto", torch.device(device))
+    print(
+        f"{platform.machine()}, {core_count()} cores, {device}, {precision},",
+        f"torch {torch.__version__}",
+    )
+    with tempfile.TemporaryDirectory() as scratch:
+        setup = Setup(
+            args.data.resolve(), Path(scratch), args.checkpoint, args.repeats, tuple(args.only)
+        )
+        for name in args.names or BENCHMARKS:
+            BENCHMARKS[name](setup)
+
+
+if __name__ == "__main__":
+    main()

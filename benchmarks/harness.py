@@ -1,0 +1,62 @@
+"""Timing in separate processes, and printing tables."""
+
+import multiprocessing
+import re
+import statistics
+import time
+import warnings
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from tabulate import tabulate
+
+
+@dataclass(frozen=True)
+class Setup:
+    data: Path
+    scratch: Path
+    checkpoint: Path | None
+    repeats: int
+    only: tuple[str, ...]
+
+
+def isolated(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Call in a new process, which has its own allocator settings and its own peak memory."""
+    context = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(1, context, warnings.simplefilter, ("ignore",)) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def now() -> float:
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def seconds(work: Callable[[], Any]) -> float:
+    start = now()
+    work()
+    return now() - start
+
+
+def median_seconds(work: Callable[[], Any], repeats: int, warm_ups: int = 1) -> float:
+    return statistics.median([seconds(work) for _ in range(warm_ups + repeats)][warm_ups:])
+
+
+def megabytes(field: str = "VmHWM", file: str = "/proc/self/status") -> float:
+    """A memory figure of a Linux process; by default this one's peak."""
+    found = re.search(rf"{field}:\s+(\d+) kB", Path(file).read_text())
+    assert found
+    return int(found[1]) / 1024
+
+
+def peak_megabytes() -> float:
+    return torch.cuda.max_memory_allocated() / 2**20 if torch.cuda.is_available() else megabytes()
+
+
+def show(title: str, rows: list[dict[str, Any]]) -> None:
+    print(f"\n{title}\n\n{tabulate(rows, 'keys', 'github', disable_numparse=True)}", flush=True)

@@ -1,0 +1,123 @@
+"""A training step with its data loading: one 352×640 crop of KITTI, in the same process."""
+
+import statistics
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from detectron2.data import DatasetMapper, build_detection_train_loader
+from detectron2.engine import SimpleTrainer
+from detectron2.modeling import build_model
+from detectron2.solver import build_optimizer
+from detectron2.structures import BoxMode
+from detectron2.utils.env import seed_all_rng
+from detectron2.utils.events import EventStorage
+from PIL import Image
+from pycocotools import mask as rle
+
+import sunet
+from benchmarks.harness import Setup, isolated, peak_megabytes, seconds, show
+from benchmarks.peer import peer_config, prepare_peer
+from sunet.data.augmentation import build_augmentations
+from sunet.data.catalog import open_dataset
+from sunet.data.records import read_truth
+from sunet.engine.plan import plan_run
+from sunet.engine.trainer import Trainer
+from sunet.runtime import keep_freed_memory
+
+CONFIGS = ["sunet_R50_finetune", "sunet_R50_cityscapes"]
+SAME_INPUT = {
+    "INPUT.MIN_SIZE_TRAIN": (352, 560),
+    "INPUT.MIN_SIZE_TRAIN_SAMPLING": "range",
+    "INPUT.CROP.ENABLED": True,
+    "INPUT.CROP.TYPE": "absolute",
+    "INPUT.CROP.SIZE": [352, 640],
+    "SOLVER.IMS_PER_BATCH": 1,
+    "DATALOADER.NUM_WORKERS": 0,
+    "DATALOADER.FILTER_EMPTY_ANNOTATIONS": False,
+    "DATASETS.TEST": (),
+    "SEED": 0,
+}
+
+
+def run(setup: Setup) -> None:
+    rows = []
+    for config in CONFIGS:
+        peer, tuned, ours = (
+            isolated(_time_step, side, config, setup) for side in ("peer", "tuned peer", "ours")
+        )
+        rows.append(
+            {"": config, "RoIs": sunet.get_config(config).MODEL.ROI_HEADS.BATCH_SIZE_PER_IMAGE}
+            | {"peer": f"{peer[0]:.2f}", "tuned peer": f"{tuned[0]:.2f}"}
+            | {"ours": f"{ours[0]:.2f} ({peer[0] / ours[0]:.1f}×, {tuned[0] / ours[0]:.1f}×)"}
+            | {"peak MB: peer, ours": f"{peer[1]:.0f}, {ours[1]:.0f}"}
+        )
+    show("Seconds per training step (and speed against the peer, the tuned peer)", rows)
+
+
+def _time_step(side: str, config: str, setup: Setup) -> tuple[float, float]:
+    settings = SAME_INPUT | {
+        "DATASETS.TRAIN": [str(setup.data / "kitti" / "train")],
+        "OUTPUT_DIR": setup.scratch / "run",
+    }
+    cfg = sunet.get_config(config, [item for pair in settings.items() for item in pair])
+    seed_all_rng(0)
+    step = (
+        _our_step(cfg) if side == "ours" else _peer_step(cfg, side == "tuned peer", setup.scratch)
+    )
+    with EventStorage():
+        times = [seconds(step) for _ in range(5 + 6 * setup.repeats)]
+    return statistics.median(times[5:]), peak_megabytes()
+
+
+def _our_step(cfg: Any) -> Callable[[], None]:
+    keep_freed_memory()
+    trainer = Trainer(plan_run(cfg))
+
+    def step() -> None:
+        trainer.run_step()
+        trainer.iter += 1
+
+    return step
+
+
+def _peer_step(ours: Any, tuned: bool, scratch: Path) -> Callable[[], None]:
+    cfg = peer_config()
+    cfg.MODEL.ROI_HEADS.BATCH_SIZE_PER_IMAGE = ours.MODEL.ROI_HEADS.BATCH_SIZE_PER_IMAGE
+    cfg.SOLVER.BASE_LR = 1e-5  # as during its warm-up
+    model = build_model(cfg)
+    model.forward = prepare_peer(model, tuned)(model.forward)
+    mapper = DatasetMapper(
+        True,
+        augmentations=build_augmentations(ours, is_train=True),
+        image_format="RGB",
+        use_instance_mask=True,
+        instance_mask_format="bitmask",
+        recompute_boxes=True,
+    )
+    records = _separated_records(ours.DATASETS.TRAIN[0], scratch)
+    loader = build_detection_train_loader(records, mapper=mapper, total_batch_size=1)
+    return SimpleTrainer(model, loader, build_optimizer(cfg, model)).run_step
+
+
+def _separated_records(name: str, scratch: Path) -> list[dict[str, Any]]:
+    """The peer needs instance annotations and semantic PNGs, prepared beforehand."""
+    dataset, records = open_dataset(name), []
+    channel, first_thing = dataset.labels.channel, len(dataset.labels.stuff)
+    for record in dataset.records:
+        truth, png = read_truth(record, dataset.labels), scratch / f"{record['name']}.png"
+        classes = {s.id: 0 if s.isthing else channel[s.category] + 1 for s in truth.segments}
+        Image.fromarray(truth.paint(classes, 255, np.uint8)).save(png, compress_level=1)
+        annotations = [
+            {
+                "bbox": s.box,
+                "bbox_mode": BoxMode.XYXY_ABS,
+                "category_id": channel[s.category] - first_thing,
+            }
+            | {"segmentation": rle.encode(np.asfortranarray(truth.ids == s.id))}
+            for s in truth.segments
+            if s.isthing and not s.iscrowd
+        ]
+        records.append({**record, "sem_seg_file_name": str(png), "annotations": annotations})
+    return records
