@@ -12,10 +12,11 @@ from detectron2.engine import default_argument_parser
 from PIL import Image
 
 from sunet import commands
+from sunet.config import get_config
 from sunet.engine.launch import Cluster, launch
 from sunet.engine.logs import log_to_terminal
 from sunet.errors import InputError
-from sunet.runtime import default_device, keep_freed_memory
+from sunet.runtime import keep_freed_memory
 
 Command = Callable[[argparse.Namespace], None]
 
@@ -137,11 +138,9 @@ def _start(command: Command, args: argparse.Namespace) -> None:
     cluster = Cluster(args.num_gpus)
     if "num_machines" in args:
         cluster = Cluster(args.num_gpus, args.num_machines, args.machine_rank, args.dist_url)
-    device = dict(zip(args.overrides[::2], args.overrides[1::2])).get(
-        "MODEL.DEVICE", default_device()
-    )
     try:
-        launch(job, cluster, on_gpu=device.startswith("cuda"))
+        config = getattr(args, "config_file", None) or args.config or commands.DEFAULT_CONFIG
+        launch(job, cluster, on_gpu=get_config(config, args.overrides).MODEL.DEVICE != "cpu")
     except InputError as error:
         sys.exit(f"error: {error}")
 

@@ -3,15 +3,15 @@
 import json
 import logging
 from argparse import Namespace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from sunet.checkpoint.weights import read_weights
 from sunet.config import apply_overrides, get_config
 from sunet.data.catalog import open_dataset
-from sunet.data.checks import labelled_part
 from sunet.data.records import ReadOptions
-from sunet.data.splits import check_stuff_names, open_test_sets
+from sunet.data.splits import check_stuff_names, open_labelled, open_test_sets, own_validation_split
 from sunet.data.survey import survey
 from sunet.demo.run import run_demo
 from sunet.engine import trainer
@@ -69,7 +69,7 @@ def train(args: Namespace) -> None:
 def evaluate(args: Namespace) -> None:
     """Score a checkpoint on a data set: PQ, mask AP and mIoU."""
     model = TrainedModel.load(args.checkpoint, args.config, _model_overrides(args))
-    dataset = labelled_part(open_dataset(args.data, _read_options(args, known=model.labels)))
+    dataset = open_labelled(args.data, _read_options(args, known=model.labels))
     evaluate_all(model, [dataset], args.out)
 
 
@@ -98,7 +98,13 @@ def check(args: Namespace) -> None:
     options = _read_options(args, split="train", whole=True)
     dataset = open_dataset(args.data, options)
     check_stuff_names([dataset], options)
-    survey(dataset, args.out)
+    splits = {"": dataset}
+    if validation := own_validation_split(dataset, replace(options, known=dataset.labels)):
+        splits = {"train": dataset, "val": validation}
+    problems = sum(survey(split, args.out and args.out / name) for name, split in splits.items())
+    if problems:
+        raise InputError(f"{args.data} has {problems} problem{'s' * (problems > 1)}")
+    logger.info("No problems found")
 
 
 def export(args: Namespace) -> None:

@@ -111,6 +111,8 @@ def get_config(name_or_file: str | PathLike, overrides: Sequence[Any] = ()) -> C
         raise InputError(f"{path}: not plain YAML: {' '.join(str(error).split())}") from None
     except OSError as error:
         raise InputError(f"{path}: cannot read {error.filename} ({error.strerror})") from None
+    except RecursionError:
+        raise InputError(f"{path}: its _BASE_ leads back to itself. Rename the file") from None
     except (TypeError, AssertionError):
         content = None
     if not isinstance(content, dict):

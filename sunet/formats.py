@@ -25,6 +25,11 @@ def is_prediction_file(path: Path) -> bool:
         return file.read(len(OPENING)) == OPENING
 
 
+def prediction_folders(json_file: Path) -> tuple[Path, Path]:
+    """Where the label PNGs and the overlays of a prediction file lie."""
+    return json_file.with_suffix(""), json_file.with_name("overlays")
+
+
 def ids_to_rgb(ids: np.ndarray) -> np.ndarray:
     """(H, W) ids -> (H, W, 3) uint8, with id = R + 256·G + 65536·B."""
     octets = np.ascontiguousarray(ids, dtype="<i4").view(np.uint8).reshape(*ids.shape, 4)
@@ -83,11 +88,16 @@ def write_json(path: Path, content: Any, indent: int | None = None) -> None:
         file.write(json.dumps(content, indent=indent).encode())
 
 
+def partial_name(path: Path) -> Path:
+    """The name of a file while it is being written. It outlives only a killed process."""
+    return path.with_name(f".{path.name}.partial")
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[IO[bytes]]:
     """Open a file that takes the place of `path` only once it is written whole."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.partial")
+    partial = partial_name(path)
     try:
         with partial.open("wb") as file:
             yield file

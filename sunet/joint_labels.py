@@ -1,12 +1,10 @@
 """Classes across data sets: joining label spaces, and finding one in another."""
 
-import re
-import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
-from sunet.labels import UNLABELLED, Category, LabelSpace
+from sunet.labels import UNLABELLED, Category, LabelSpace, name_key
 
 # The Robust Vision Challenge's classes that go by other names in COCO, Vistas (long and readable
 # forms) and WildDash. With plain name matching, its six data sets give 109 things and 77 stuff.
@@ -30,24 +28,18 @@ VISTAS_ROOTS = tuple(
     f"{root}--"
     for root in ("animal", "construction", "human", "marking", "nature", "object", "void")
 )
-
-
-def _squeezed(name: str) -> str:
-    return re.sub(r"[\s_-]+", "", unicodedata.normalize("NFC", name).casefold())
-
-
-_SYNONYMS = {_squeezed(name): common for name, common in SYNONYMS.items()}
+_SYNONYMS = {name_key(name): common for name, common in SYNONYMS.items()}
 
 
 def common_name(name: str) -> str:
     """A class's name across data sets. Vistas' long names lose their path."""
     last = name.rpartition("--")[2] if name.startswith(VISTAS_ROOTS) else name
-    return _SYNONYMS.get(_squeezed(name)) or _SYNONYMS.get(_squeezed(last), last)
+    return _SYNONYMS.get(name_key(name)) or _SYNONYMS.get(name_key(last), last)
 
 
 def concept(category: Category) -> tuple[str, bool]:
     """What classes of different data sets must share to be one: a name, and thing or stuff."""
-    return _squeezed(common_name(category.name)), category.isthing
+    return name_key(common_name(category.name)), category.isthing
 
 
 def join(spaces: Sequence[LabelSpace]) -> LabelSpace:

@@ -1,6 +1,8 @@
 """The label space: class names, thing or stuff, and data set ids against training ids."""
 
 import colorsys
+import re
+import unicodedata
 import zlib
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -8,6 +10,11 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 Color = tuple[int, int, int]
+
+
+def name_key(name: str) -> str:
+    """What spellings of one class name share, whatever their case, separators and accents' form."""
+    return re.sub(r"[\s_-]+", "", unicodedata.normalize("NFC", name).casefold())
 
 
 @dataclass(frozen=True)
@@ -90,7 +97,7 @@ class LabelSpace:
     def from_json(cls, categories: Iterable[dict[str, Any]]) -> "LabelSpace":
         return cls(
             Category.named(
-                int(c["id"]), str(c.get("name", c["id"])), bool(int(c["isthing"])), c.get("color")
+                int(c["id"]), str(c.get("name") or c["id"]), bool(int(c["isthing"])), c.get("color")
             )
             for c in categories
         )

@@ -12,7 +12,22 @@ from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 from sunet.errors import InputError
 
 MAX_PIXELS = 160_000_000
-PICTURE_SUFFIXES = frozenset({".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff", ".webp", ".ppm"})
+PICTURE_SUFFIXES = frozenset(
+    {
+        ".jpg",
+        ".jpeg",
+        ".png",
+        ".bmp",
+        ".tif",
+        ".tiff",
+        ".webp",
+        ".ppm",
+        ".pgm",
+        ".jfif",
+        ".gif",
+        ".avif",
+    }
+)
 
 Picture = str | PathLike | Image.Image | np.ndarray
 
@@ -36,7 +51,9 @@ def open_image(path: str | PathLike, content: IO[bytes] | None = None) -> Iterat
         raise InputError(f"{path}: over the limit of {MAX_PIXELS // 10**6} megapixels") from None
     except UnidentifiedImageError:
         raise InputError(f"{path}: not a picture, or a damaged one. Replace or remove it") from None
-    except (OSError, SyntaxError) as error:  # Pillow reports broken PNG chunks as SyntaxError
+    except InputError:
+        raise
+    except (OSError, SyntaxError, ValueError) as error:  # Pillow's decoders raise all three
         cause = getattr(error, "strerror", None) or error
         raise InputError(f"{path}: cannot be read ({cause}). Restore or replace it") from None
 
@@ -44,8 +61,8 @@ def open_image(path: str | PathLike, content: IO[bytes] | None = None) -> Iterat
 def picture_size(path: str | PathLike) -> tuple[int, int]:
     """Height and width after EXIF rotation, from the file's header alone."""
     with open_image(path) as image:
-        # Pillow would decode a whole PNG in search of EXIF data that its header lacks.
-        has_exif = image.format != "PNG" or "exif" in image.info
+        # Pillow turns a TIFF itself, and would decode a whole PNG in search of EXIF data.
+        has_exif = "exif" in image.info if image.format == "PNG" else image.format != "TIFF"
         turned = has_exif and image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
         return (image.width, image.height) if turned else (image.height, image.width)
 
@@ -76,11 +93,14 @@ def read_picture(picture: Picture) -> np.ndarray:
 def _as_shown(image: Image.Image) -> np.ndarray:
     if image.getexif().get(ExifTags.Base.Orientation, 1) != 1:
         image = ImageOps.exif_transpose(image)
-    if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip instead of scaling
-        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    if image.mode.startswith(("I", "F")):  # deep grey, which `convert` would clip, not scale
+        values = np.asarray(image)
+        fitting = (white for white in (1, 255) if values.max() <= white)
+        white = 65535 if ";16" in image.mode else next(fitting, 65535)
+        image = Image.fromarray((values * (255 / white)).round().clip(0, 255).astype(np.uint8))
     if image.has_transparency_data:
-        white = Image.new("RGBA", image.size, "white")
-        image = Image.alpha_composite(white, image.convert("RGBA"))
+        paper = Image.new("RGBA", image.size, "white")
+        image = Image.alpha_composite(paper, image.convert("RGBA"))
     return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
 
 

@@ -14,6 +14,16 @@ class LimitLongSide(T.Augmentation):
         return _scaled(image, min(self.limit / max(image.shape[:2]), 1))
 
 
+class ResizeShortestEdge(T.ResizeShortestEdge):
+    """Detectron2's would shrink a very thin picture to no pixels."""
+
+    def get_transform(self, image: np.ndarray) -> T.Transform:
+        resize = super().get_transform(image)
+        if isinstance(resize, T.ResizeTransform):
+            resize.new_h, resize.new_w = max(resize.new_h, 1), max(resize.new_w, 1)
+        return resize
+
+
 class ScaleAndCrop(T.Augmentation):
     """Scale by a random factor, then crop at random to no more than the size before."""
 
@@ -32,6 +42,7 @@ class ScaleAndCrop(T.Augmentation):
 def build_augmentations(cfg: CfgNode, is_train: bool) -> list[T.Augmentation]:
     """Detectron2's resize and flip. A crop comes after all resizing, so it sets the input size."""
     resize, *flip = detection_utils.build_augmentation(cfg, is_train)
+    resize = ResizeShortestEdge(resize.short_edge_length, resize.max_size, resize.sample_style)
     ours = cfg.SUNET.INPUT
     steps = [LimitLongSide(ours.MAX_SIDE), resize] if ours.MAX_SIDE else [resize]
     if is_train and ours.SCALE_RANGE:

@@ -111,7 +111,7 @@ def parsed_coco(path: Path) -> Iterator[tuple[dict[str, Any], bool]]:
             raise
         except KeyError as error:
             raise InputError(f"{path}: an entry lacks the field {error}. Add it") from None
-        except (TypeError, ValueError, AttributeError) as error:
+        except (TypeError, ValueError, AttributeError, OverflowError) as error:
             raise InputError(
                 f"{path}: a field is not of the type that COCO has ({error})"
             ) from None
@@ -125,19 +125,22 @@ def _read_folder(folder: Path, options: ReadOptions) -> Dataset | None:
             return dataset
     if vistas := find_vistas_json(folder, options):
         return read_json_dataset(vistas, options)
-    files = [
+    listed = [
         file
         for place in (folder, folder / "annotations")
         for file in sorted(place.glob("*.json"))
-        if re.search("panoptic|instances|annotations", file.name)
-        and not file.name.startswith(".")
-        and not is_prediction_file(file)
+        if not file.name.startswith(".") and not is_prediction_file(file)
     ]
+    files = [file for file in listed if re.search("panoptic|instances|annotations", file.name)]
+    if not files:
+        if dataset := read_labelme(folder, options):
+            return dataset
+        files = [file for file in listed if b'"annotations"' in file.read_bytes()]
     for word in ("panoptic", options.split):
         files = [file for file in files if word in file.name] or files
     if len(files) > 1:
         raise InputError(f"{folder}: holds several label files. Name one: {name_some(files)}")
-    return read_json_dataset(files[0], options) if files else read_labelme(folder, options)
+    return read_json_dataset(files[0], options) if files else None
 
 
 def _read_registered(name: str, options: ReadOptions) -> Dataset:

@@ -140,11 +140,16 @@ def _load(
         worker_init_fn=_leave_signals_to_the_trainer,
         generator=torch.Generator(),  # or it would draw from the model's random stream
     )
-    for batch in loader:
-        for sample in batch:
-            if isinstance(sample, InputError):
-                raise sample
-        yield batch
+    iterator: Any = iter(loader)
+    try:
+        for batch in iterator:
+            for sample in batch:
+                if isinstance(sample, InputError):
+                    raise sample
+            yield batch
+    finally:
+        if loader.num_workers:  # they ignore the SIGTERM with which Python would end them at exit
+            iterator._shutdown_workers()
 
 
 def _leave_signals_to_the_trainer(_worker: int) -> None:

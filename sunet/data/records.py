@@ -3,7 +3,6 @@
 import base64
 import hashlib
 import io
-import unicodedata
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +12,7 @@ import numpy as np
 
 from sunet.errors import InputError
 from sunet.formats import read_json
-from sunet.labels import LabelSpace
+from sunet.labels import LabelSpace, name_key
 from sunet.pictures import open_image, picture_size, read_picture
 from sunet.segments import Panoptic
 
@@ -52,10 +51,11 @@ class ReadOptions:
     known: LabelSpace | None = None
     whole: bool = False
 
-    def stuff_names(self) -> set[str] | None:
+    def stuff_keys(self) -> set[str] | None:
+        """The `name_key` of each stuff class, if they are known."""
         if self.stuff is not None:
-            return set(map(composed, self.stuff))
-        return None if self.known is None else {composed(c.name) for c in self.known.stuff}
+            return set(map(name_key, self.stuff))
+        return None if self.known is None else {name_key(c.name) for c in self.known.stuff}
 
 
 @dataclass(frozen=True)
@@ -80,11 +80,6 @@ class Dataset:
         """Its pictures and label files."""
         names = {name for r in self.records for name in (r["file_name"], r["pan_seg_file_name"])}
         return {Path(name) for name in names if name}
-
-
-def composed(name: str) -> str:
-    """One spelling of accented letters, which macOS and others store differently."""
-    return unicodedata.normalize("NFC", name)
 
 
 def make_record(

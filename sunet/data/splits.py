@@ -6,11 +6,11 @@ from pathlib import Path
 
 from detectron2.config import CfgNode
 
-from sunet.data.catalog import open_dataset, resolve
+from sunet.data.catalog import find_dataset, open_dataset, resolve
 from sunet.data.checks import labelled_part
-from sunet.data.records import Dataset, ReadOptions, composed, split_records
+from sunet.data.records import Dataset, ReadOptions, split_records
 from sunet.errors import InputError, name_some
-from sunet.labels import LabelSpace
+from sunet.labels import LabelSpace, name_key
 
 logger = logging.getLogger(__name__)
 
@@ -22,6 +22,12 @@ def read_options(cfg: CfgNode, split: str, known: LabelSpace | None = None) -> R
     images = data.IMAGES if split == "train" else data.VAL_IMAGES
     stuff = None if data.STUFF is None else tuple(data.STUFF)
     return ReadOptions(split, Path(images) if images else None, stuff, known)
+
+
+def open_labelled(name: str, options: ReadOptions, *, needs_pictures: bool = True) -> Dataset:
+    dataset = open_dataset(name, options)
+    check_stuff_names([dataset], options)
+    return labelled_part(dataset, needs_pictures=needs_pictures)
 
 
 def open_train_sets(cfg: CfgNode) -> list[Dataset]:
@@ -45,8 +51,9 @@ def open_test_sets(cfg: CfgNode, known: LabelSpace) -> list[Dataset]:
 
 def check_stuff_names(datasets: list[Dataset], options: ReadOptions) -> None:
     """A misspelt name would quietly turn a stuff class into a thing."""
-    stuff = {composed(c.name) for dataset in datasets for c in dataset.labels.stuff}
-    if unknown := sorted(set(map(composed, options.stuff or ())) - stuff):
+    spaces = [dataset.labels for dataset in datasets] + ([options.known] if options.known else [])
+    stuff = {name_key(category.name) for labels in spaces for category in labels.stuff}
+    if unknown := [name for name in options.stuff or () if name_key(name) not in stuff]:
         names = (c.name for dataset in datasets for c in dataset.labels.categories if c.id >= 0)
         raise InputError(
             f"{name_some(d.name for d in datasets)}: --stuff names {name_some(unknown)}, which is "
@@ -56,9 +63,9 @@ def check_stuff_names(datasets: list[Dataset], options: ReadOptions) -> None:
 
 def set_aside_validation(cfg: CfgNode, dataset: Dataset) -> tuple[Dataset, Dataset | None]:
     """The folder's own validation split if it has one, and else a held-out share of the images."""
-    if own := _own_validation_split(cfg, dataset):
+    if own := own_validation_split(dataset, read_options(cfg, "val", dataset.labels)):
         logger.info(f"No --val was given: validating on the val split in {dataset.name}")
-        return dataset, own
+        return dataset, labelled_part(own)
     count = min(max(round(cfg.SUNET.DATA.HOLDOUT * len(dataset.records)), 1), MOST_HELD_OUT)
     if count >= len(dataset.records):
         logger.warning(f"{dataset.name}: too few images to hold any out for validation")
@@ -72,15 +79,14 @@ def set_aside_validation(cfg: CfgNode, dataset: Dataset) -> tuple[Dataset, Datas
     return replace(dataset, records=rest), validation
 
 
-def _own_validation_split(cfg: CfgNode, dataset: Dataset) -> Dataset | None:
+def own_validation_split(dataset: Dataset, options: ReadOptions) -> Dataset | None:
+    """The labelled validation split of the folder that `dataset` is the training split of."""
     one_file = dataset.kind != "wilddash" and not resolve(dataset.name).is_dir()
     if one_file or dataset.layout == "labelme":
         return None
-    try:
-        other = open_dataset(dataset.name, read_options(cfg, "val", dataset.labels))
-    except InputError:  # only the training split was downloaded
-        return None
-    label_files = {record["pan_seg_file_name"] for record in other.records} - {None}
-    if not label_files or dataset.records[0]["pan_seg_file_name"] in label_files:
-        return None
-    return labelled_part(other)
+    other = find_dataset(dataset.name, replace(options, split="val"))
+    ours, theirs = (
+        {r["pan_seg_file_name"] for r in d.records} - {None} if d else set()
+        for d in (dataset, other)
+    )
+    return other if theirs and not theirs & ours else None

@@ -8,7 +8,6 @@ import numpy as np
 
 from sunet.data.checks import find_problems
 from sunet.data.records import Dataset, Record
-from sunet.errors import InputError
 from sunet.formats import write_picture
 from sunet.labels import UNLABELLED
 from sunet.naming import refuse_inputs_in, unique_names
@@ -19,8 +18,8 @@ from sunet.visualization import draw_overlay
 logger = logging.getLogger(__name__)
 
 
-def survey(dataset: Dataset, out: Path | None = None) -> None:
-    """Log what the set holds and raise if anything is wrong. Draws the labels into `out`."""
+def survey(dataset: Dataset, out: Path | None = None) -> int:
+    """Log what the set holds and what is wrong, and count the latter. Draws labels into `out`."""
     records = dataset.records
     names = unique_names([Path(r["file_name"]) for r in records], [r["name"] for r in records])
     drawings = {id(record): f"{name}_labels.jpg" for record, name in zip(records, names)}
@@ -42,9 +41,7 @@ def survey(dataset: Dataset, out: Path | None = None) -> None:
         logger.info(f"\nDrew the labels of {len(images)} images in {out}\n" if out else "")
     for problem in problems:
         logger.info(problem)
-    if problems:
-        raise InputError(f"{dataset.name} has {len(problems)} problem{'s' * (len(problems) > 1)}")
-    logger.info("No problems found")
+    return len(problems)
 
 
 def _class_table(dataset: Dataset, images: list[tuple[list[Segment], int]]) -> str:

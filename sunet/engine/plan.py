@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from detectron2.config import CfgNode
-from detectron2.engine import DefaultTrainer
 from detectron2.utils import comm
 
 from sunet.checkpoint.loading import match_convention
@@ -27,7 +26,7 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Plan:
-    """A run's final config, its data, and the weights that it starts or resumes from."""
+    """A run's config, not yet scaled to its processes; its data; and the weights to start from."""
 
     cfg: CfgNode
     train_sets: list[Dataset]
@@ -39,7 +38,7 @@ class Plan:
 
 def plan_run(cfg: CfgNode, resume: bool = False, user_keys: Collection[str] = ()) -> Plan:
     """`user_keys` are the config keys that the user set on the command line."""
-    cfg = DefaultTrainer.auto_scale_workers(cfg.clone(), comm.get_world_size())
+    cfg = cfg.clone()
     cfg.defrost()
     _check_settings(cfg)
     folder = RunFolder(cfg.OUTPUT_DIR)

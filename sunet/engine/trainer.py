@@ -48,7 +48,7 @@ class Trainer(DefaultTrainer):
         # `DefaultTrainer.__init__` wraps the model for GPUs only, and offers no way round that.
         TrainerBase.__init__(self)
         self.plan = plan
-        self.cfg = cfg = plan.cfg
+        self.cfg = cfg = self.auto_scale_workers(plan.cfg, comm.get_world_size())
         self.folder = RunFolder(cfg.OUTPUT_DIR)
         self.max_iter = cfg.SOLVER.MAX_ITER
         self.results: dict[str, Any] = {}
@@ -124,26 +124,40 @@ class Trainer(DefaultTrainer):
     def state_dict(self) -> dict[str, Any]:
         """Detectron2 0.6 drops the optimiser's state; later versions keep it under this key."""
         self._trainer.iter = self.iter
-        return TrainerBase.state_dict(self) | {"_trainer": self._trainer.state_dict()}
+        own = {"_trainer": self._trainer.state_dict(), "parameters": self._optimised_names()}
+        return TrainerBase.state_dict(self) | own
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Rates come from the config, which may have been given more steps since."""
         self.iter = state["iteration"]
-        configured = self.optimizer.state_dict()["param_groups"]
-        self.optimizer.load_state_dict(
-            {**state["_trainer"]["optimizer"], "param_groups": configured}
-        )
+        # The optimiser's state goes by position, which a change of its groups would shift.
+        by_position = state["_trainer"]["optimizer"]["state"]
+        by_name = {state["parameters"][n]: moments for n, moments in by_position.items()}
+        kept = {
+            n: by_name[name] for n, name in enumerate(self._optimised_names()) if name in by_name
+        }
+        self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": kept})
         self.scheduler.last_epoch = min(self.iter + 1, self.max_iter - 1)
         for group, rate in zip(self.optimizer.param_groups, self.scheduler.get_lr()):
             group["lr"] = rate
 
+    def _optimised_names(self) -> list[str]:
+        names = {parameter: name for name, parameter in self.network.named_parameters()}
+        return [names[p] for group in self.optimizer.param_groups for p in group["params"]]
+
     def _evaluate_and_save(self) -> None:
         done = self.iter + 1
-        if self.cfg.SOLVER.CHECKPOINT_PERIOD > 0 and done % self.cfg.SOLVER.CHECKPOINT_PERIOD == 0:
+
+        def due(period: int) -> bool:
+            return period > 0 and done % period == 0
+
+        evaluates = due(self.cfg.TEST.EVAL_PERIOD) and done < self.max_iter
+        # While several processes evaluate, a signal to one of them cannot make the main one save.
+        if due(self.cfg.SOLVER.CHECKPOINT_PERIOD) or (evaluates and comm.get_world_size() > 1):
             self._save_step()
         if done == self.max_iter:
             self._finish()
-        elif self.cfg.TEST.EVAL_PERIOD > 0 and done % self.cfg.TEST.EVAL_PERIOD == 0:
+        elif evaluates:
             self._evaluate(final=False)
 
     def _finish(self) -> None:
@@ -176,7 +190,7 @@ class Trainer(DefaultTrainer):
     def _save(self, name: str) -> None:
         if not comm.is_main_process():
             return
-        content = describe_model(self.cfg, self.plan.labels)
+        content = describe_model(self.plan.cfg, self.plan.labels)
         content |= {"model": self.network.state_dict(), "iteration": self.iter}
         if not all(tensor.isfinite().all() for tensor in content["model"].values()):
             raise FloatingPointError(f"The weights became infinite or NaN at step {self.iter + 1}")

@@ -7,11 +7,12 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from sunet.data.catalog import open_dataset, parsed_coco
-from sunet.data.checks import labelled_part, refuse
+from sunet.data.catalog import parsed_coco
+from sunet.data.checks import refuse, without_things
 from sunet.data.readers.coco import marks_things
 from sunet.data.readers.coco_panoptic import read_coco_panoptic
 from sunet.data.records import ReadOptions, Record, read_truth
+from sunet.data.splits import open_labelled
 from sunet.errors import InputError, name_some
 from sunet.evaluation.pq import Outcome, match_segments
 from sunet.labels import LabelSpace
@@ -32,13 +33,13 @@ class Comparison:
                 raise InputError(f"{prediction_file}: an instances JSON, not a panoptic one")
             categories = content.get("categories") or []
             known = LabelSpace.from_json(categories) if marks_things(categories) else None
-            self.truth = labelled_part(
-                open_dataset(truth, replace(options, known=known)), needs_pictures=False
-            )
+            self.truth = open_labelled(truth, replace(options, known=known), needs_pictures=False)
             predictions = read_coco_panoptic(
                 prediction_file, content, ReadOptions(), self.truth.labels
             )
         refuse(predictions, predictions.problems)
+        for doubt in without_things(self.truth):
+            logger.warning(doubt)
         _warn_of_other_ids(self.truth.labels, known, prediction_file)
         labelled = [record for record in predictions.records if record["pan_seg_file_name"]]
         self.predictions = _pair(self.truth.records, labelled, prediction_file)
@@ -75,6 +76,7 @@ def _warn_of_other_ids(truth: LabelSpace, predicted: LabelSpace | None, source: 
 def _pair(truth: list[Record], predictions: list[Record], source: Path) -> list[Record]:
     """Each true image's prediction, by the first key that pairs them all."""
     fewest_missing = [record["name"] for record in truth]
+    pairings = []
     for key in (
         lambda record: str(record["image_id"]),
         lambda record: record["name"],
@@ -84,6 +86,13 @@ def _pair(truth: list[Record], predictions: list[Record], source: Path) -> list[
         uses = Counter(map(key, predictions)) + Counter(map(key, truth))
         missing = [r["name"] for r in truth if key(r) not in found or uses[key(r)] != 2]
         if not missing:
-            return [found[key(record)] for record in truth]
+            pairings.append([found[key(record)] for record in truth])
         fewest_missing = min(fewest_missing, missing, key=len)
-    raise InputError(f"{source}: has no prediction for {name_some(fewest_missing)}")
+    if not pairings:
+        raise InputError(f"{source}: has no prediction for {name_some(fewest_missing)}")
+    if any(a is not b for a, b in zip(pairings[0], pairings[-1])):
+        raise InputError(
+            f"{source}: its image ids and its file names pair it with the truth in different ways. "
+            "Use the truth's image ids, as `sunet predict` does when the data set is its INPUT"
+        )
+    return pairings[0]

@@ -8,9 +8,9 @@ from pathlib import Path
 from tqdm import tqdm
 
 from sunet.data.checks import refuse
-from sunet.data.records import Dataset, ReadOptions, read_record_picture
+from sunet.data.records import ReadOptions, read_record_picture
 from sunet.errors import InputError
-from sunet.formats import is_prediction_file, write_picture
+from sunet.formats import is_prediction_file, partial_name, prediction_folders, write_picture
 from sunet.inference.output import PanopticWriter, panoptic_writer
 from sunet.inference.predictor import Prediction, Predictor, Prepared
 from sunet.inference.sources import Source, find_sources
@@ -27,25 +27,29 @@ def predict_files(
 ) -> None:
     """Write `out`/panoptic.json, panoptic/ and overlays/. Unreadable files are skipped, and raised
     together at the end."""
-    json_file, folders = out / "panoptic.json", [out / "panoptic", out / "overlays"]
-    sources, dataset = find_sources(
-        inputs, options, folders if is_prediction_file(json_file) else ()
-    )
-    _refuse_to_overwrite(sources, dataset, json_file, folders)
+    json_file = out / "panoptic.json"
+    folders = prediction_folders(json_file)
+    is_ours = is_prediction_file(json_file) or partial_name(json_file).exists()
+    sources, dataset = find_sources(inputs, options, folders if is_ours else ())
+    for folder in folders:
+        refuse_inputs_in(folder, dataset.files() if dataset else {s.path for s in sources})
+    if not is_ours:
+        _refuse_to_overwrite(sources, *folders)
     if dataset:
         refuse(dataset, dataset.problems)
+        logger.info(f"Reading {dataset.name} as a data set ({dataset.layout})")
         predictor = predictor.adapted_to(dataset)
     pictures = [source for source in sources if not source.is_video]
     with (
         panoptic_writer(json_file, predictor.labels) as writer,
         tqdm(desc="Predicting", total=len(pictures), unit="image", disable=None) as progress,
     ):
-        job = _Job(predictor, writer, out / "overlays", progress)
+        job = _Job(predictor, writer, folders[1], progress)
         job.label_pictures(pictures)
         for source in sources:
             if source.is_video:
                 job.label_video(source)
-    logger.info(f"Labelled {len(writer.images)} images: see {json_file} and {out / 'overlays'}")
+    logger.info(f"Labelled {writer.written} images: see {json_file} and {folders[1]}")
     if job.failures:
         raise InputError(f"{job.failures} of {len(sources)} files could not be read; see above")
 
@@ -118,16 +122,9 @@ class _Job:
         logger.warning(error)
 
 
-def _refuse_to_overwrite(
-    sources: list[Source], dataset: Dataset | None, json_file: Path, folders: list[Path]
-) -> None:
-    """No input may lie where outputs go, and files there must be from an earlier prediction."""
-    inputs = dataset.files() if dataset else {source.path for source in sources}
-    for folder in folders:
-        refuse_inputs_in(folder, inputs)
-    if not is_prediction_file(json_file):
-        for source in sources:
-            overlay = f"{source.name}{'.mp4' if source.is_video else '.jpg'}"
-            for file in (folders[0] / f"{source.name}.png", folders[1] / overlay):
-                if file.exists():
-                    raise InputError(f"{file}: exists and would be overwritten. Change --out")
+def _refuse_to_overwrite(sources: list[Source], pngs: Path, overlays: Path) -> None:
+    for source in sources:
+        overlay = f"{source.name}{'.mp4' if source.is_video else '.jpg'}"
+        for file in (pngs / f"{source.name}.png", overlays / overlay):
+            if file.exists():
+                raise InputError(f"{file}: exists and would be overwritten. Change --out")

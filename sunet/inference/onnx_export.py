@@ -88,6 +88,7 @@ def export_onnx(checkpoint: str, out: Path, config: str | None, overrides: list[
 
     content = describe_model(model.cfg, model.labels)
     content["parameters"] = model.network.parameter_count
+    content["semantic_stride"] = model.network.model.sem_seg_head.common_stride
     # A file that is handed on should not tell where its training data lay.
     paths = (
         "DATASETS.",

@@ -3,6 +3,7 @@
 import copy
 import importlib
 import json
+from collections.abc import Sequence
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -13,11 +14,20 @@ from detectron2.structures import Boxes
 from torch import Tensor
 
 from sunet.checkpoint.weights import read_description
+from sunet.config import apply_overrides
 from sunet.errors import InputError
 from sunet.modeling.evidence import Evidence
 from sunet.modeling.semantic_logits import SemanticLogits
 
 METADATA_KEY = "sunet"
+IN_THE_GRAPH = (
+    "MODEL.RPN.",
+    "MODEL.PIXEL_",
+    "MODEL.ANCHOR_",
+    "MODEL.ROI_BOX_",
+    "MODEL.ROI_MASK_",
+    "SUNET.COMPILE",
+)
 
 
 def import_onnx_package(name: str) -> Any:
@@ -44,7 +54,7 @@ class OnnxNetwork:
 
     precision = "fp32"
 
-    def __init__(self, path: str | PathLike) -> None:
+    def __init__(self, path: str | PathLike, overrides: Sequence[Any] = ()) -> None:
         onnx, runtime = import_onnx_package("onnx"), import_onnx_package("onnxruntime")
         if not Path(path).is_file():
             raise InputError(f"{path}: no such file")
@@ -54,14 +64,22 @@ class OnnxNetwork:
         except Exception:  # protobuf has its own error for a damaged file
             raise InputError(f"{path}: damaged, or not written by `sunet export`") from None
         self.cfg, self.labels = read_description(str(path), content)
+        if fixed := [key for key in overrides[::2] if key.startswith(IN_THE_GRAPH)]:
+            raise InputError(f"{path}: {fixed[0]} is fixed in the graph. Set it when you export")
+        apply_overrides(self.cfg, overrides)
+        self._stride: int = content["semantic_stride"]
         self.parameter_count: int = content["parameters"]
         self._pyramid = pyramid_names(self.cfg)
 
         options = runtime.SessionOptions()
         options.intra_op_num_threads = torch.get_num_threads()
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # fusion is next
-        usable = runtime.get_available_providers()
-        providers = [p for p in ("CUDAExecutionProvider", "CPUExecutionProvider") if p in usable]
+        providers = ["CPUExecutionProvider"]
+        if (
+            self.cfg.MODEL.DEVICE != "cpu"
+            and "CUDAExecutionProvider" in runtime.get_available_providers()
+        ):
+            providers.insert(0, "CUDAExecutionProvider")
         options.log_severity_level = 3  # or it lists the weights that each part does not use
         inputs = ["boxes", "classes", *self._pyramid]
         mask_head = onnx.utils.Extractor(model).extract_model(inputs, ["mask_logits"])
@@ -83,8 +101,8 @@ class OnnxNetwork:
             detections = {"boxes": boxes.tensor.numpy(), "classes": classes.contiguous().numpy()}
             return torch.from_numpy(self._mask_head.run(None, detections | pyramid)[0])
 
-        stride, size = self.cfg.MODEL.SEM_SEG_HEAD.COMMON_STRIDE, (image.shape[1], image.shape[2])
-        logits = SemanticLogits(semantic, stride, size, len(self.labels.stuff))
+        size = image.shape[1], image.shape[2]
+        logits = SemanticLogits(semantic, self._stride, size, len(self.labels.stuff))
         return Evidence(logits, boxes, class_logits, mask_logits)
 
 

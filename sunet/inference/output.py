@@ -4,13 +4,14 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 from sunet.errors import InputError
 from sunet.formats import (
     OPENING,
     ids_to_rgb,
     is_prediction_file,
+    read_json,
     replacing,
     segment_to_json,
     write_picture,
@@ -20,38 +21,60 @@ from sunet.segments import Panoptic
 
 
 class PanopticWriter:
-    """PNGs go into the folder named like the JSON, and annotations straight into the JSON."""
+    """PNGs go into the folder named like the JSON, and annotations straight into the JSON.
+
+    Attributes:
+        written: how many images have been added.
+    """
 
     def __init__(self, file: IO[bytes], png_folder: Path) -> None:
-        self.file = file
-        self.png_folder = png_folder
-        self.images: list[str] = []
+        self.written = 0
+        self._file = file
+        self._png_folder = png_folder
+        self._images: dict[str, str] = {}  # JSON text, by image id
+        self._pngs: set[str] = set()
+        file.write(OPENING)
 
     def add(self, panoptic: Panoptic, image_id: int | str, name: str, file_name: str) -> None:
         """Write `name`.png for the picture `file_name`."""
-        write_picture(self.png_folder / f"{name}.png", ids_to_rgb(panoptic.ids))
+        write_picture(self._png_folder / f"{name}.png", ids_to_rgb(panoptic.ids))
         segments = [segment_to_json(segment) for segment in panoptic.segments]
-        annotation = {"image_id": image_id, "file_name": f"{name}.png", "segments_info": segments}
-        self.file.write(f"{',' if self.images else ''}\n{json.dumps(annotation)}".encode())
         height, width = panoptic.ids.shape
-        image = {"id": image_id, "file_name": file_name, "height": height, "width": width}
-        self.images.append(json.dumps(image))
+        self._list(
+            {"id": image_id, "file_name": file_name, "height": height, "width": width},
+            {"image_id": image_id, "file_name": f"{name}.png", "segments_info": segments},
+        )
+        self.written += 1
+
+    def finish(self, earlier: dict[str, Any], labels: LabelSpace) -> None:
+        """Keep those of an earlier file's images that were not predicted again."""
+        for image, annotation in zip(earlier.get("images", ()), earlier.get("annotations", ())):
+            if str(image["id"]) not in self._images and annotation["file_name"] not in self._pngs:
+                self._list(image, annotation)
+        images, categories = ",\n".join(self._images.values()), json.dumps(labels.to_json())
+        self._file.write(f'\n], "images": [\n{images}\n], "categories": {categories}}}\n'.encode())
+
+    def _list(self, image: dict[str, Any], annotation: dict[str, Any]) -> None:
+        self._file.write(f"{',' if self._images else ''}\n{json.dumps(annotation)}".encode())
+        self._images[str(image["id"])] = json.dumps(image)
+        self._pngs.add(annotation["file_name"])
 
 
 @contextmanager
 def panoptic_writer(json_file: Path, labels: LabelSpace) -> Iterator[PanopticWriter]:
-    """The JSON appears when the block ends. After Ctrl-C it lists what was done."""
+    """Adds to an earlier prediction. However the block ends, the JSON lists what was done."""
     if json_file.exists() and not is_prediction_file(json_file):
         raise InputError(f"{json_file}: exists and is not our prediction. Write somewhere else")
-    interrupted = False
+    earlier = read_json(json_file) if json_file.exists() else {}
+    if earlier.get("images") and earlier["categories"] != labels.to_json():
+        raise InputError(f"{json_file}: holds a prediction in other classes. Write somewhere else")
+    stop = None
     with replacing(json_file) as file:
-        file.write(OPENING)
         writer = PanopticWriter(file, json_file.with_suffix(""))
         try:
             yield writer
-        except KeyboardInterrupt:
-            interrupted = True
-        images, categories = ",\n".join(writer.images), json.dumps(labels.to_json())
-        file.write(f'\n], "images": [\n{images}\n], "categories": {categories}}}\n'.encode())
-    if interrupted:
-        raise KeyboardInterrupt
+        except BaseException as error:
+            stop = error
+        writer.finish(earlier, labels)
+    if stop:
+        raise stop

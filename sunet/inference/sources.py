@@ -3,9 +3,10 @@
 import glob
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import starmap, zip_longest
 from pathlib import Path
 
-from sunet.data.catalog import find_dataset
+from sunet.data.catalog import find_dataset, resolve
 from sunet.data.records import Dataset, ReadOptions, Record
 from sunet.errors import InputError
 from sunet.naming import unique_names
@@ -38,12 +39,23 @@ def find_sources(
     if len(inputs) == 1:
         if dataset := find_dataset(inputs[0], options):
             paths = [Path(record["file_name"]) for record in dataset.records]
-            names = unique_names(paths, [record["name"] for record in dataset.records])
-            return list(map(Source, paths, names, dataset.records)), dataset
+            # A folder of one's own pictures, some of them labelled, may hold videos too.
+            is_labelme = dataset.layout == "labelme"
+            found = _expand(str(resolve(inputs[0])), earlier_outputs) if is_labelme else []
+            videos = [file for file in found if file.suffix.lower() in VIDEO_SUFFIXES]
+            wanted = [record["name"] for record in dataset.records] + [v.stem for v in videos]
+            names = unique_names(paths + videos, wanted)
+            return list(
+                starmap(Source, zip_longest(paths + videos, names, dataset.records))
+            ), dataset
     elif labels := next((text for text in inputs if text.lower().endswith(".json")), None):
         raise InputError(f"{labels}: a data set must be the only INPUT, since it sets the classes")
 
-    files = {file.resolve(): file for text in inputs for file in _expand(text, earlier_outputs)}
+    files = {}
+    for text in inputs:
+        if not (found := _expand(text, earlier_outputs)):
+            raise InputError(f"{text}: no pictures or videos there")
+        files.update({file.resolve(): file for file in found})
     paths = list(files.values())
     return list(map(Source, paths, unique_names(paths, [path.stem for path in paths]))), None
 
@@ -54,12 +66,9 @@ def _expand(text: str, skipped: Sequence[Path]) -> list[Path]:
         return [path]  # if it is missing, that is reported in its turn
     matches = [path] if path.is_dir() else map(Path, sorted(glob.glob(str(path), recursive=True)))  # noqa: PTH207
     skipped = [folder.resolve() for folder in skipped]
-    files = [
+    return [
         file
         for match in matches
         for file in (find_files(match, SUFFIXES) if match.is_dir() else [match])
         if file.suffix.lower() in SUFFIXES and not any(map(file.resolve().is_relative_to, skipped))
     ]
-    if not files:
-        raise InputError(f"{text}: no pictures or videos there")
-    return files

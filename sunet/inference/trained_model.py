@@ -3,6 +3,7 @@
 import copy
 import logging
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from os import PathLike
 from typing import Any
 
@@ -65,8 +66,9 @@ class TrainedModel:
     ) -> "TrainedModel":
         """Our checkpoints and ONNX files bring their config; weights from elsewhere need one."""
         if str(checkpoint).lower().endswith(".onnx"):
-            network = OnnxNetwork(checkpoint)
-            apply_overrides(network.cfg, overrides)
+            if config is not None:
+                raise InputError(f"{checkpoint}: holds its own config; leave out --config")
+            network = OnnxNetwork(checkpoint, overrides)
             return cls(network, network.cfg, network.labels)
         weights = read_weights(checkpoint)
         cfg = weights.config if config is None else get_config(config)
@@ -93,6 +95,7 @@ class TrainedModel:
         """The same network in a data set's classes, with that set's input and fusion settings."""
         cfg = config_for_set(self.cfg, dataset.name, dataset.kind)
         view = class_view(self.labels, dataset.labels, dataset.name)
+        view = view and replace(view, merged_things=cfg.SUNET.MERGED_THINGS)
         return TrainedModel(self.network, cfg, dataset.labels, view)
 
     @torch.no_grad()

@@ -19,15 +19,17 @@ class ClassView:
     Attributes:
         stuff, things: for each class of the view, the model's stuff or thing class, or -1 if the
             model has none for it. Classes of the model that are not listed cannot be predicted.
+        merged_things: the model has one semantic channel for all things.
     """
 
     stuff: list[int]
     things: list[int]
+    merged_things: bool = False
 
     def __call__(self, evidence: Evidence) -> Evidence:
         semantic, things = evidence.semantic, self.things or [-1]
         channels = [k + semantic.num_stuff if k >= 0 else -1 for k in things]
-        if len(semantic.values) == semantic.num_stuff + 1:  # one channel stands for all things
+        if self.merged_things:
             channels = [semantic.num_stuff]
         values = _pick(semantic.values, self.stuff + channels, dim=0)
 

@@ -220,3 +220,13 @@ def test_real_coco_agrees_with_its_own_areas_and_boxes(real):
             x, y, width, height = entry["bbox"]
             assert (segment.area, segment.box) == (entry["area"], (x, y, x + width, y + height))
             assert np.count_nonzero(truth.ids == segment.id) == segment.area
+
+
+def test_a_folders_own_broken_validation_split_is_not_passed_over(tmp_path, attempt):
+    path = write_panoptic(tmp_path)
+    path.with_name("panoptic_val.json").write_text(path.read_text()[:50])
+    path.rename(path.with_name("panoptic_train.json"))
+    path.with_suffix("").rename(path.with_name("panoptic_train"))
+    (tmp_path / "set").rename(tmp_path / "train")
+    for command in ("train", "check"):
+        assert "panoptic_val.json" in attempt(command, tmp_path, "--out", tmp_path / "out").error

@@ -206,3 +206,26 @@ def test_a_small_object_is_not_hidden_by_a_large_one(tmp_path):
         tmp_path, [{"category_id": 1, "segmentation": shape} for shape in shapes]
     )
     assert sorted(s.area for s in read_all(path, stuff=("road",))[1][0].segments) == [16, 884]
+
+
+def test_spellings_of_a_labelme_class_are_one_and_outputs_may_lie_in_its_folder(
+    tmp_path, run, attempt
+):
+    shapes = [{"label": "Road ", "points": rectangle(0, 0, 63, 47)}]
+    write_labelme(write_labelme(tmp_path), shapes, name="b")
+    run("train", tmp_path, "--stuff", "ROAD", "--steps", 1, "--out", tmp_path / "run", *flags(TINY))
+    (tmp_path / "run" / "metrics.json").write_text("{}\n{}")
+    model = tmp_path / "run" / "model_final.pth"
+    for _ in range(2):
+        assert "Labelled 2 images" in run("predict", model, tmp_path, "--out", tmp_path / "out").out
+    assert [c.name for c in read_all(tmp_path / "out" / "panoptic.json")[0].labels.categories] == [
+        "road",
+        "car",
+    ]
+    assert "raod" in attempt("eval", model, tmp_path, "--stuff", "raod").error
+
+
+def test_polygons_without_pixels_are_reported(tmp_path, attempt):
+    shapes = [[[]], [[1, 2, 30, 40]], [[0.1, 0.1, 0.9, 0.1, 0.5, 0.8]]]
+    write_instances(tmp_path, [{"category_id": 1, "segmentation": shape} for shape in shapes])
+    assert "3 problems" in attempt("check", tmp_path, "--stuff", "road").error

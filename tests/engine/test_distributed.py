@@ -142,5 +142,9 @@ def test_other_ways_to_start(scenes, tmp_path, launcher):
             ]
         )
     saved = torch.load(tmp_path / "model_final.pth")
-    assert (saved["iteration"], saved["config"]["SOLVER.IMS_PER_BATCH"]) == (1, 2)
+    assert (saved["iteration"], saved["config"]["SOLVER.IMS_PER_BATCH"]) == (
+        1,
+        1,
+    )  # stored unscaled
+    assert "IMS_PER_BATCH: 2" in (tmp_path / "config.yaml").read_text()
     assert len(json.loads((tmp_path / "inference" / "report.json").read_text())["images"]) == 4

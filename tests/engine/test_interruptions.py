@@ -12,6 +12,7 @@ import time
 import pytest
 import torch
 
+from sunet.engine.plan import plan_run
 from sunet.engine.run_folder import RunFolder
 from sunet.engine.trainer import Trainer
 from tests.support import ROOT, TINY, flags
@@ -186,3 +187,20 @@ def test_the_best_checkpoint_is_kept_across_a_resume(scenes, tmp_path, run, monk
         run(*command, "--steps", steps)
     best = torch.load(tmp_path / "model_best.pth")
     assert (best["iteration"], best["pq"]) == (1, 30)
+
+
+def test_moments_follow_their_parameters_when_the_groups_change(scenes, undisturbed):
+    cfg = RunFolder(undisturbed).latest().config
+    moments = []
+    for factor in (cfg.SUNET.SOLVER.BACKBONE_LR_FACTOR, 1.0):
+        cfg.SUNET.SOLVER.BACKBONE_LR_FACTOR = factor
+        trainer = Trainer(plan_run(cfg, resume=True))
+        state, parameters = trainer.optimizer.state, trainer.network.named_parameters()
+        moments.append({name: state[p]["exp_avg"] for name, p in parameters if p.requires_grad})
+    torch.testing.assert_close(*moments)
+
+
+def test_an_error_in_a_worker_ends_the_process(scenes, tmp_path):
+    program = "import sunet.cli, sunet.data.mapper as m; m.read_truth = None; sunet.cli.main()"
+    process = start(arguments(scenes, tmp_path, **{"DATALOADER.NUM_WORKERS": 2}), ("-c", program))
+    assert "TypeError" in process.communicate(timeout=60)[0] and process.returncode == 1

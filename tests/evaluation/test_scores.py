@@ -252,3 +252,12 @@ def test_importing_registers_the_documented_names():
     kinds = ("pb_resnet", "pb_resnet_fpn", "resnet_cn", "pb_resnet_cn")
     assert all(f"build_{kind}_backbone" in BACKBONE_REGISTRY for kind in kinds)
     assert sunet.get_config("sunet_R50_cityscapes").MODEL.META_ARCHITECTURE == "SUNet"
+
+
+def test_score_refuses_ids_that_contradict_the_names(tmp_path, attempt):
+    def renumber(content):
+        for image, annotation in zip(content["images"], content["annotations"]):
+            image["id"] = annotation["image_id"] = 2 - image["id"]
+
+    files = write_panoptic(tmp_path / "t"), write_panoptic(tmp_path / "p", edit=renumber)
+    assert "different ways" in attempt("score", *files).error

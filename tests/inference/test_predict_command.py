@@ -120,3 +120,22 @@ def test_a_video_gives_a_video(checkpoint, scenes, tmp_path, run):
     assert image_ids(tmp_path / "out") == [f"clip/00000{n}" for n in range(4)]
     first = json.loads((tmp_path / "out" / "panoptic.json").read_text())["annotations"][0]
     assert {7, 23} <= {segment["category_id"] for segment in first["segments_info"]}
+
+
+def test_a_later_run_keeps_earlier_predictions(checkpoint, tmp_path, run, attempt):
+    out = tmp_path / "out"
+    for name in ("a", "b", "a"):
+        run("predict", checkpoint, save_picture(tmp_path / f"{name}.jpg"), "--out", out)
+    assert attempt("predict", checkpoint, tmp_path / "typo.jpg", "--out", out).error
+    assert (
+        "other classes"
+        in attempt("predict", checkpoint, write_panoptic(tmp_path / "set"), "--out", out).error
+    )
+    assert image_ids(out) == ["a", "b"]
+
+
+def test_a_folder_that_only_resembles_a_data_set_is_done_whole(checkpoint, tmp_path, run):
+    for name in ("val/img/a.jpg", "cls/b.gif", "instance/c.png"):
+        save_picture(tmp_path / "in" / name)
+    run("predict", checkpoint, tmp_path / "in", "--out", tmp_path / "out")
+    assert image_ids(tmp_path / "out") == ["a", "b", "c"]

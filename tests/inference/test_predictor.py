@@ -50,7 +50,7 @@ def test_every_form_of_input_gives_the_same(predictor, scene):
             predictor(wrong)
 
 
-@pytest.mark.parametrize("size", [(1, 1), (3, 900), (700, 2)])
+@pytest.mark.parametrize("size", [(1, 1), (1, 6000), (700, 2)])
 def test_extreme_shapes(predictor, size):
     assert predictor(np.zeros((*size, 3), np.uint8)).draw().size == size[::-1]
 
@@ -68,6 +68,8 @@ def test_pictures_are_read_as_a_viewer_shows_them(scene, tmp_path):
         "deep.png": (Image.fromarray(grey.astype(np.uint16) * 257), {}, image.convert("L")),
         "palette.png": (image.quantize(), {}, image.quantize()),
         "alpha.png": (see_through, {}, on_white),
+        "float.tif": (Image.fromarray(grey.astype(np.float32) / 255), {}, image.convert("L")),
+        "turned.tif": (image.rotate(90, expand=True), {"exif": exif}, image),
         "cmyk.tif": (image.convert("CMYK"), {}, image),
         "turned.png": (image.rotate(90, expand=True), {"exif": exif}, image),
     }

@@ -34,7 +34,11 @@ def read_cityscapes(path: Path, options: ReadOptions) -> Dataset | None:
 def read_kitti(path: Path, options: ReadOptions) -> Dataset | None:
     """`path` holds image_2/ and, if labelled, instance/; or it holds such a folder per split."""
     for folder in (path, path / options.split, path / "training"):
-        if (folder / "image_2").is_dir() or (folder / "instance").is_dir():
+        if (
+            (folder / "image_2").is_dir()
+            or any(folder.glob("instance/*_10.png"))
+            or (options.images and (folder / "instance").is_dir())
+        ):
             pictures = options.images or folder / "image_2"
             records = _pair(pictures, folder / "instance", ("", ""), _decode_kitti, options)
             return Dataset(str(path), "kitti", CITYSCAPES, records, kind="kitti")

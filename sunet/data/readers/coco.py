@@ -2,13 +2,14 @@
 
 import os
 import re
+import unicodedata
 from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from sunet.data.records import Decoder, ReadOptions, Record, composed, make_record
+from sunet.data.records import Decoder, ReadOptions, Record, make_record
 from sunet.errors import InputError, name_some
-from sunet.labels import LabelSpace
+from sunet.labels import LabelSpace, name_key
 from sunet.pictures import PICTURE_SUFFIXES, find_files
 
 Json = dict[str, Any]
@@ -31,13 +32,13 @@ def read_categories(
     if negative := [c["id"] for c in categories if int(c["id"]) < 0]:
         problems.append(f"{path}: category id {name_some(negative)} is negative. Renumber it")
     if not marks_things(categories):
-        names, stuff = [str(c.get("name", c["id"])) for c in categories], options.stuff_names()
+        names, stuff = [str(c.get("name") or c["id"]) for c in categories], options.stuff_keys()
         if stuff is None and any(c.get("isthing") is None for c in categories):
             problems.append(needs_stuff(path, "the categories have no `isthing`", names))
             stuff = set()
         if stuff is not None:
             categories = [
-                {**c, "isthing": composed(n) not in stuff} for c, n in zip(categories, names)
+                {**c, "isthing": name_key(n) not in stuff} for c, n in zip(categories, names)
             ]
     return LabelSpace.from_json({**c, "color": _color(c.get("color"))} for c in categories)
 
@@ -72,9 +73,9 @@ def pair_by_name(files: list[str], folder: Path) -> list[str | None]:
     """Find pictures that were moved or saved in another format, where that is unambiguous."""
     pictures = find_files(folder) if folder.is_dir() else []
     stored = [
-        composed(picture.relative_to(folder).with_suffix("").as_posix()) for picture in pictures
+        _composed(picture.relative_to(folder).with_suffix("").as_posix()) for picture in pictures
     ]
-    wanted = [composed(without_suffix(file)) for file in files]
+    wanted = [_composed(without_suffix(file)) for file in files]
     found: list[str | None] = [None] * len(files)
     for key in (lambda name: name, lambda name: name.rpartition("/")[2]):
         uses = Counter(map(key, stored)) + Counter(map(key, wanted))
@@ -105,6 +106,11 @@ def _locate(path: Path, files: list[str], given: Path | None) -> list[str]:
             return [os.path.join(folder, file) for file in files]  # noqa: PTH118 (10× faster)
     folder = given or next((f for f in usual if f not in (here, above) and f.is_dir()), usual[0])
     return [found or str(folder / file) for found, file in zip(pair_by_name(files, folder), files)]
+
+
+def _composed(name: str) -> str:
+    """One form of accented letters, which macOS stores differently from other systems."""
+    return unicodedata.normalize("NFC", name)
 
 
 def _color(value: Any) -> list[int] | None:

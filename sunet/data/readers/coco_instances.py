@@ -41,13 +41,23 @@ def read_coco_instances(path: Path, content: Json, options: ReadOptions) -> Data
             problems.append(
                 f"{place} has category_id {annotation['category_id']}, which is not listed. Add it"
             )
-        elif not annotation.get("segmentation"):
-            problems.append(f"{place} has no polygon or mask. Outline it, or remove it")
+        elif not _encloses_pixels(annotation.get("segmentation")):
+            problems.append(
+                f"{place} has no mask, and no polygon of three points in pixels. Outline it"
+            )
         else:
             iscrowd = has_crowds and category.isthing and bool(int(annotation.get("iscrowd") or 0))
             entry = category.id, iscrowd, annotation["segmentation"]
             records[str(annotation["image_id"])]["segments_info"].append(entry)
     return Dataset(str(path), "coco_instances", labels, list(records.values()), tuple(problems))
+
+
+def _encloses_pixels(segmentation: Any) -> bool:
+    """False for no polygon, for lines, and for coordinates from 0 to 1."""
+    if not segmentation or isinstance(segmentation, dict):
+        return bool(segmentation)
+    pieces = segmentation if isinstance(segmentation[0], list) else [segmentation]
+    return any(len(piece) >= 6 and max(piece) > 1 for piece in pieces)
 
 
 def _decode(record: Record, labels: LabelSpace) -> Panoptic:

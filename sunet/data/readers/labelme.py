@@ -1,6 +1,7 @@
 """A labelme folder: a JSON of shapes for each picture."""
 
 import math
+from collections import Counter
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,10 +11,10 @@ from PIL import Image, ImageDraw
 
 from sunet.data.readers.coco import Json, needs_stuff, pair_by_name
 from sunet.data.readers.shapes import Shape, flatten_shapes
-from sunet.data.records import Dataset, ReadOptions, Record, composed, embedded, make_record
+from sunet.data.records import Dataset, ReadOptions, Record, embedded, make_record
 from sunet.errors import InputError
-from sunet.formats import read_json
-from sunet.labels import UNLABELLED, Category, LabelSpace
+from sunet.formats import is_prediction_file, prediction_folders, read_json
+from sunet.labels import UNLABELLED, Category, LabelSpace, name_key
 from sunet.pictures import find_files, open_image
 from sunet.segments import Meaning, Panoptic
 
@@ -23,18 +24,19 @@ AREAS = {"polygon": 3, "oriented_rectangle": 3, "rectangle": 2, "circle": 2, "ma
 
 
 def read_labelme(folder: Path, options: ReadOptions) -> Dataset | None:
-    files, problems = {}, []
-    for path in find_files(folder, frozenset({".json"})):
+    files, problems, json_files = {}, [], find_files(folder, frozenset({".json"}))
+    pictures = find_files(folder)
+    namesakes = {picture.with_suffix("") for picture in pictures}
+    for path in json_files:
         try:
             content = read_json(path)
-        except InputError as error:
-            problems.append(str(error))
+        except InputError as error:  # other files, such as a run's metrics, are not our concern
+            if b'"shapes"' in path.read_bytes() or path.with_suffix("") in namesakes:
+                problems.append(str(error))
             continue
         if isinstance(content, dict) and "shapes" in content:
             files[path] = {**content, "imageData": bool(content.get("imageData"))}
-    if not files and not any(
-        b'"shapes"' in p.read_bytes() for p in folder.glob("*.json") if problems
-    ):
+    if not files and not any(b'"shapes"' in path.read_bytes() for path in json_files if problems):
         return None
 
     names = [path.relative_to(folder).with_suffix("").as_posix() for path in files]
@@ -48,17 +50,22 @@ def read_labelme(folder: Path, options: ReadOptions) -> Dataset | None:
             records.append(make_record(picture, name, _decode, path, segments_info=shapes, **size))
         except (KeyError, TypeError, ValueError, AttributeError) as error:
             problems.append(
-                f"{path}: a shape lacks a label or points ({error!r}). Save it again in labelme"
+                f"{path}: a shape's label or points are wrong ({error!r}). Save it again in labelme"
             )
     labelled = {Path(record["file_name"]).resolve() for record in records}
+    outputs = [
+        f for path in json_files if is_prediction_file(path) for f in prediction_folders(path)
+    ]
     records += [
         make_record(picture, picture.relative_to(folder).with_suffix("").as_posix(), _decode)
-        for picture in find_files(folder)
-        if picture.resolve() not in labelled
+        for picture in pictures
+        if picture.resolve() not in labelled and not any(map(picture.is_relative_to, outputs))
     ]
 
-    classes = sorted({s["label"] for r in records for s in r["segments_info"]} - {*IGNORED_LABELS})
-    if options.stuff_names() is None and classes:
+    uses = Counter(shape["label"] for record in records for shape in record["segments_info"])
+    commonest_last = sorted(uses.keys() - {*IGNORED_LABELS}, key=lambda name: (uses[name], name))
+    classes = sorted({name_key(name): name for name in commonest_last}.values())
+    if options.stuff_keys() is None and classes:
         problems.append(needs_stuff(folder, "labelme files mark no classes as stuff", classes))
     return Dataset(str(folder), "labelme", _label_space(classes, options), records, tuple(problems))
 
@@ -67,10 +74,10 @@ def _label_space(names: list[str], options: ReadOptions) -> LabelSpace:
     """labelme has no list of classes. Known ones keep their ids, and new ones follow by name."""
     known = [c for c in options.known.categories if c != UNLABELLED] if options.known else []
     first = max((category.id for category in known), default=0) + 1
-    new = sorted(set(names) - {composed(category.name) for category in known})
-    stuff = options.stuff_names() or ()
+    taken, stuff = {name_key(category.name) for category in known}, options.stuff_keys() or ()
+    new = [name for name in names if name_key(name) not in taken]
     return LabelSpace(
-        known + [Category.named(id, n, n not in stuff) for id, n in enumerate(new, first)]
+        known + [Category.named(id, n, name_key(n) not in stuff) for id, n in enumerate(new, first)]
     )
 
 
@@ -88,7 +95,9 @@ def _read_shape(entry: Json) -> Json | None:
     points = [(float(x), float(y)) for x, y in entry["points"]]
     if len(points) < AREAS.get(kind, math.inf):
         return None
-    label, group = composed(str(entry["label"]).strip()), entry.get("group_id")
+    label, group = entry["label"].strip(), entry.get("group_id")
+    if not label or not np.isfinite(points).all():
+        raise ValueError(f"label {label!r} at {points[:3]}")
     return {
         "label": label,
         "group": group,
@@ -99,10 +108,10 @@ def _read_shape(entry: Json) -> Json | None:
 
 
 def _decode(record: Record, labels: LabelSpace) -> Panoptic:
-    meanings = {composed(category.name): Meaning(category) for category in labels.categories}
+    meanings = {name_key(category.name): Meaning(category) for category in labels.categories}
     shapes = [
         Shape(
-            meanings.get(s["label"]),
+            None if s["label"] in IGNORED_LABELS else meanings[name_key(s["label"])],
             n if s["group"] is None else str(s["group"]),
             partial(_paint, s),
         )

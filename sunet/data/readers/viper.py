@@ -16,8 +16,8 @@ from sunet.standard_labels import VIPER
 def read_viper(path: Path, options: ReadOptions) -> Dataset | None:
     """`path` holds img/, cls/ and inst/, or such a folder per split."""
     for folder in (path, path / options.split):
-        labelled = (folder / "cls").is_dir()
-        if labelled or (folder != path and (folder / "img").is_dir()):
+        labelled = (folder / "cls").is_dir() and (folder / "inst").is_dir()
+        if labelled or any(folder.glob("img/[0-9][0-9][0-9]/[0-9][0-9][0-9]_[0-9]*")):
             pictures = options.images or folder / "img"
             found = {p.stem: p for p in (find_files(pictures) if pictures.is_dir() else ())}
             # The pictures of all frames may have been downloaded, with labels for every tenth.
