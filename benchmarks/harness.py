@@ -1,5 +1,6 @@
 """Timing in separate processes, and printing tables."""
 
+import logging
 import multiprocessing
 import re
 import statistics
@@ -27,8 +28,13 @@ class Setup:
 def isolated(function: Callable[..., Any], *arguments: Any) -> Any:
     """Call in a new process, which has its own allocator settings and its own peak memory."""
     context = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(1, context, warnings.simplefilter, ("ignore",)) as pool:
+    with ProcessPoolExecutor(1, context, _hush) as pool:
         return pool.submit(function, *arguments).result()
+
+
+def _hush() -> None:
+    warnings.simplefilter("ignore")
+    logging.disable()
 
 
 def now() -> float:

@@ -16,7 +16,7 @@ from sunet.data.catalog import open_dataset
 from sunet.data.loaders import train_batches
 from sunet.data.records import ReadOptions
 from sunet.formats import ids_to_rgb, read_id_png, write_picture
-from sunet.standard_labels import COCO
+from sunet.standard_labels import coco_labels
 
 # Each is a whole program, which takes the two JSON files and prints PQ last.
 PREAMBLE = "import json, pathlib, sys; t, p = sys.argv[1:]\n"
@@ -25,6 +25,7 @@ SCORERS = {
 from cityscapesscripts.evaluation.evalPanopticSemanticLabeling import evaluatePanoptic
 print(100 * evaluatePanoptic(t, t[:-5], p, p[:-5], p + ".results")["All"]["pq"])""",
     "sunet score": """
+sys.argv[0] = "sunet"  # as the command starts
 from sunet.cli import main
 import contextlib, io
 with contextlib.redirect_stdout(io.StringIO()) as out:
@@ -100,7 +101,7 @@ def _time_open(side: str, truth: Path, setup: Setup) -> dict[str, str]:
     if side == "Detectron2":
         own = seconds(
             lambda: load_coco_panoptic_json(
-                str(truth), str(pictures), str(truth.with_suffix("")), COCO.metadata()
+                str(truth), str(pictures), str(truth.with_suffix("")), coco_labels().metadata()
             )
         )
         return {"seconds": f"{own:.1f}", "peak MB": f"{megabytes():.0f}"}

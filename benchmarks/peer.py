@@ -10,7 +10,8 @@ from torch import nn
 
 from sunet.checkpoint.conventions import TORCHVISION
 from sunet.checkpoint.weights import read_weights
-from sunet.runtime import choose_precision, default_device, keep_freed_memory
+from sunet.runtime import choose_precision, default_device
+from sunet.system import keep_freed_memory
 
 
 def peer_config() -> CfgNode:

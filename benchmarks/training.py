@@ -24,7 +24,7 @@ from sunet.data.catalog import open_dataset
 from sunet.data.records import read_truth
 from sunet.engine.plan import plan_run
 from sunet.engine.trainer import Trainer
-from sunet.runtime import keep_freed_memory
+from sunet.system import keep_freed_memory
 
 CONFIGS = ["sunet_R50_finetune", "sunet_R50_cityscapes"]
 SAME_INPUT = {

@@ -1,74 +1,74 @@
 """The command line: argument parsing and calls, nothing else."""
 
 import argparse
-import sys
-import warnings
+import importlib
 from collections.abc import Callable, Sequence
-from functools import partial
 from pathlib import Path
 from typing import Any
 
-from detectron2.engine import default_argument_parser
-from PIL import Image
-
-from sunet import commands
-from sunet.config import get_config
-from sunet.engine.launch import Cluster, launch
-from sunet.engine.logs import log_to_terminal
-from sunet.errors import InputError
-from sunet.runtime import keep_freed_memory
-
-Command = Callable[[argparse.Namespace], None]
+from sunet.commands import DEFAULT_CONFIG, run_command
 
 DATA = "a data set: a folder, a COCO JSON or a registered name"
+COMMANDS = {  # the function under sunet.commands, and the help
+    "demo": ("models.demo", "Train and score a small SUNet on generated street scenes"),
+    "train": ("models.train", "Train on your data"),
+    "eval": ("models.evaluate", "Score a checkpoint on a data set: PQ, mask AP and mIoU"),
+    "predict": ("models.predict", "Label pictures and videos"),
+    "score": ("labels.score", "Compute PQ of any model's COCO panoptic output"),
+    "check": ("labels.check", "Find every problem in a data set, and show what it holds"),
+    "export": ("models.export", "Write a checkpoint as ONNX"),
+}
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     """`sunet`"""
     args = build_parser().parse_args(argv)
-    _start(args.command, args)
+    _start(COMMANDS[args.command][0], args)
 
 
 def train_net(argv: Sequence[str] | None = None) -> None:
     """`train_net.py`"""
+    from detectron2.engine import default_argument_parser  # imports torch
+
     parser = default_argument_parser()
     args = parser.parse_args(argv)
     if not args.config_file:
         parser.error("--config-file is required")
     if args.num_machines == 1 and args.dist_url == parser.get_default("dist_url"):
         args.dist_url = "auto"  # Detectron2's fixed port would allow one run at a time
-    args.overrides = args.opts
-    _start(commands.train_net, args)
+    args.config, args.overrides = args.config_file, args.opts
+    _start("models.train_net", args)
 
 
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("sunet", description="Panoptic segmentation on Detectron2.")
-    subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
+    subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
-    def command(name: str, run: Command, *groups: Callable[[Any], None]) -> Callable[..., Any]:
-        subparser = subparsers.add_parser(name, help=run.__doc__, description=run.__doc__)
-        subparser.set_defaults(command=run)
+    def command(name: str, *groups: Callable[[Any], None]) -> Callable[..., Any]:
+        subparser = subparsers.add_parser(
+            name, help=COMMANDS[name][1], description=COMMANDS[name][1]
+        )
         for add_group in groups:
             add_group(subparser.add_argument)
         return subparser.add_argument
 
-    add = command("demo", commands.demo, _overrides)
+    add = command("demo", _overrides)
     add("--out", type=Path, default=Path("output/demo"), metavar="DIR", help="default: output/demo")
 
-    add = command("train", commands.train, _data, _overrides, _processes)
+    add = command("train", _data, _overrides, _processes)
     add("data", nargs="+", metavar="DATA", help=DATA)
     add("--out", type=Path, required=True, metavar="DIR", help="for checkpoints and logs")
     add("--val", action="append", metavar="DATA", help="default: a held-out tenth of DATA")
     add("--val-images", type=Path, metavar="DIR", help="--images for the validation set")
-    add("--config", metavar="NAME_OR_FILE", help=f"default: {commands.DEFAULT_CONFIG}")
+    add("--config", metavar="NAME_OR_FILE", help=f"default: {DEFAULT_CONFIG}")
     add("--steps", type=_positive, metavar="N", help="fit the schedule into this many steps")
     add("--resume", action="store_true", help="continue from the last checkpoint in DIR, if any")
 
-    add = command("eval", commands.evaluate, _model, _inference, _data, _overrides, _processes)
+    add = command("eval", _model, _inference, _data, _overrides, _processes)
     add("data", metavar="DATA", help=DATA)
     add("--out", type=Path, metavar="DIR", help="for the report")
 
-    add = command("predict", commands.predict, _model, _inference, _data, _overrides)
+    add = command("predict", _model, _inference, _data, _overrides)
     add(
         "inputs",
         nargs="+",
@@ -77,17 +77,17 @@ def build_parser() -> argparse.ArgumentParser:
     )
     add("--out", type=Path, required=True, metavar="DIR", help="for labels and overlays")
 
-    add = command("score", commands.score, _data)
+    add = command("score", _data)
     add("truth", metavar="TRUTH", help=DATA)
     add("prediction", type=Path, metavar="PREDICTION", help="a COCO panoptic JSON")
     add("--json", action="store_true", help="print the scores as one JSON object")
     add("--out", type=Path, metavar="DIR", help="for the report")
 
-    add = command("check", commands.check, _data)
+    add = command("check", _data)
     add("data", metavar="DATA", help=DATA)
     add("--out", type=Path, metavar="DIR", help="for the labels drawn over the pictures")
 
-    add = command("export", commands.export, _model, _overrides)
+    add = command("export", _model, _overrides)
     add("--out", type=Path, required=True, metavar="FILE.onnx")
     return parser
 
@@ -131,39 +131,8 @@ def _positive(text: str) -> int:
     return int(text)
 
 
-def _start(command: Command, args: argparse.Namespace) -> None:
-    job = partial(_run, command, args)
-    if "num_gpus" not in args:
-        return job()
-    cluster = Cluster(args.num_gpus)
-    if "num_machines" in args:
-        cluster = Cluster(args.num_gpus, args.num_machines, args.machine_rank, args.dist_url)
-    try:
-        config = getattr(args, "config_file", None) or args.config or commands.DEFAULT_CONFIG
-        launch(job, cluster, on_gpu=get_config(config, args.overrides).MODEL.DEVICE != "cpu")
-    except InputError as error:
-        sys.exit(f"error: {error}")
-
-
-def _run(command: Command, args: argparse.Namespace) -> None:
-    """Run a command in this process, with the process-wide settings that are ours to make."""
-    keep_freed_memory()
-    stream = sys.stderr if getattr(args, "json", False) else sys.stdout
-    with warnings.catch_warnings(), log_to_terminal(stream):
-        warnings.filterwarnings("ignore", "torch.meshgrid")  # raised inside Detectron2
-        warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # we have our own limit
-        try:
-            command(args)
-        except InputError as error:
-            sys.exit(f"error: {error}")
-        except OSError as error:
-            sys.exit(
-                f"error: {error.filename}: {error.strerror}"
-                if error.filename
-                else f"error: {error}"
-            )
-        except FloatingPointError as error:
-            cause = str(error).splitlines()[0]
-            sys.exit(f"error: {cause} Saved checkpoints are intact; try a lower SOLVER.BASE_LR")
-        except KeyboardInterrupt:
-            sys.exit(130)
+def _start(function: str, args: argparse.Namespace) -> None:
+    module_name, name = function.split(".")
+    module = importlib.import_module(f"sunet.commands.{module_name}")
+    run = module.run_in_processes if "num_gpus" in args else run_command
+    run(getattr(module, name), args)

@@ -1,21 +1,11 @@
-"""What suits this machine: device, precision, workers and memory allocator."""
-
-import ctypes
-import os
-import platform
-from collections import deque
-from collections.abc import Callable, Generator, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeVar
+"""What suits this machine: device, precision and loader workers."""
 
 import torch
 
 from sunet.errors import InputError
+from sunet.system import core_count
 
 PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16}
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 
 def default_device() -> str:
@@ -27,12 +17,6 @@ def check_device(name: str) -> None:
         torch.zeros(1, device=name)
     except (RuntimeError, AssertionError):
         raise InputError(f"MODEL.DEVICE is {name!r}, which this machine does not have") from None
-
-
-def core_count() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
 
 
 def default_workers() -> int:
@@ -51,31 +35,3 @@ def choose_precision(setting: str, device: torch.device) -> str:
     else:
         native = device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
     return "bf16" if native else "fp32"
-
-
-def keep_freed_memory() -> None:
-    """Make glibc reuse freed blocks, for the whole process. Does nothing on other C libraries.
-
-    By default every large tensor is handed back to the system and faulted in again page by page,
-    which costs a third of a CPU forward pass.
-    """
-    if platform.libc_ver()[0] == "glibc":
-        m_trim_threshold, m_mmap_max = -1, -4
-        libc = ctypes.CDLL(None)
-        libc.mallopt(m_mmap_max, 0)
-        libc.mallopt(m_trim_threshold, -1)
-
-
-def map_in_threads(
-    function: Callable[[Item], Result], items: Iterable[Item], threads: int | None = None
-) -> Generator[Result, None, None]:
-    """`map` in order on a thread pool that runs only a few items ahead, so memory stays steady."""
-    threads = threads or min(core_count(), 16)
-    with ThreadPoolExecutor(threads) as pool:
-        running: deque[Future[Result]] = deque()
-        for item in items:
-            running.append(pool.submit(function, item))
-            if len(running) > 2 * threads:
-                yield running.popleft().result()
-        while running:
-            yield running.popleft().result()

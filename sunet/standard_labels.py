@@ -1,7 +1,6 @@
 """The classes of public data sets, known without their files."""
 
 from cityscapesscripts.helpers.labels import labels as cityscapes_labels
-from detectron2.data.datasets.builtin_meta import COCO_CATEGORIES
 
 from sunet.labels import Category, LabelSpace
 
@@ -10,7 +9,6 @@ CITYSCAPES = LabelSpace(
     for label in cityscapes_labels
     if not label.ignoreInEval
 )
-COCO = LabelSpace.from_json(COCO_CATEGORIES)
 VIPER = LabelSpace(
     Category.named(int(id), name, isthing)
     for isthing, classes in {
@@ -21,3 +19,9 @@ VIPER = LabelSpace(
     }.items()
     for id, name in map(str.split, classes.split(", "))
 )
+
+
+def coco_labels() -> LabelSpace:
+    from detectron2.data.datasets.builtin_meta import COCO_CATEGORIES  # imports torch
+
+    return LabelSpace.from_json(COCO_CATEGORIES)

@@ -1,3 +1,4 @@
+import json
 import runpy
 import subprocess
 import sys
@@ -13,7 +14,7 @@ import sunet
 from examples.detectron2_hosts import HOSTS, build_host
 from examples.hand_built_pyramid import build_pyramid
 from examples.lazy_config import build_mask_rcnn
-from tests.support import ROOT, TINY, pairs, training_sample
+from tests.support import ROOT, TINY, pairs, training_sample, write_panoptic
 
 
 def assert_our_modules_learn(model):
@@ -122,3 +123,14 @@ def test_without_detectron2_the_command_says_how_to_get_it():
     assert (
         done.returncode == 1 and len(done.stderr.splitlines()) == 2 and "conda-forge" in done.stderr
     )
+
+
+def test_score_starts_without_torch(tmp_path):
+    """On enough images to use several processes."""
+    labels = write_panoptic(tmp_path, count=200)
+    script = "import sys; sys.argv[0] = 'sunet'; import sunet.cli; sunet.cli.main()"
+    script += "; assert 'torch' not in sys.modules"
+    output = subprocess.check_output(
+        [sys.executable, "-c", script, "score", labels, labels, "--json"], cwd=ROOT
+    )
+    assert json.loads(output)["PQ"] == 100

@@ -9,8 +9,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from detectron2.data import DatasetCatalog, MetadataCatalog
-
 from sunet.data.readers.benchmarks import apply_benchmark_rules, find_vistas_json
 from sunet.data.readers.cityscapes import read_cityscapes, read_kitti
 from sunet.data.readers.coco_instances import read_coco_instances
@@ -46,15 +44,26 @@ def find_dataset(name: str, options: ReadOptions) -> Dataset | None:
     path = resolve(name)
     if options.images and not options.images.is_dir():
         raise InputError(f"{options.images}: no such folder of images")
-    if name in DatasetCatalog:
-        dataset: Dataset | None = _read_registered(name, options)
-    elif path.is_dir():
+    if path.is_dir():
         dataset = _read_folder(path, options)
     elif path.suffix.lower() == ".json":
         dataset = read_json_dataset(path, options)
     else:
-        return None
+        dataset = None if path.exists() else _read_registered(name, options)
     return dataset and replace(dataset, name=name)
+
+
+def own_validation_split(dataset: Dataset, options: ReadOptions) -> Dataset | None:
+    """The labelled validation split of the folder that `dataset` is the training split of."""
+    one_file = dataset.kind != "wilddash" and not resolve(dataset.name).is_dir()
+    if one_file or dataset.layout == "labelme":
+        return None
+    other = find_dataset(dataset.name, replace(options, split="val"))
+    ours, theirs = (
+        {r["pan_seg_file_name"] for r in d.records} - {None} if d else set()
+        for d in (dataset, other)
+    )
+    return other if theirs and not theirs & ours else None
 
 
 def resolve(name: str) -> Path:
@@ -62,18 +71,6 @@ def resolve(name: str) -> Path:
     path = Path(name).expanduser()
     under_root = Path(os.environ.get("DETECTRON2_DATASETS", "datasets")).expanduser() / path
     return under_root if under_root.exists() and not path.exists() else path
-
-
-def register_dataset(dataset: Dataset) -> str:
-    """Enter a data set in Detectron2's catalogs, with the metadata that its evaluators and its
-    Visualizer need for our models' outputs. Returns the name there."""
-    name = f"sunet/{dataset.name}"
-    for catalog in (DatasetCatalog, MetadataCatalog):
-        if name in catalog:
-            catalog.remove(name)
-    DatasetCatalog.register(name, lambda: dataset.records)
-    MetadataCatalog.get(name).set(sunet_dataset=dataset, **dataset.labels.metadata())
-    return name
 
 
 def read_json_dataset(path: Path, options: ReadOptions, png_folder: Path | None = None) -> Dataset:
@@ -143,30 +140,17 @@ def _read_folder(folder: Path, options: ReadOptions) -> Dataset | None:
     return read_json_dataset(files[0], options) if files else None
 
 
-def _read_registered(name: str, options: ReadOptions) -> Dataset:
+def _read_registered(name: str, options: ReadOptions) -> Dataset | None:
     """Read the original files of a registered set. Detectron2's prepared ones are not needed."""
-    metadata = MetadataCatalog.get(name)
-    if dataset := metadata.get("sunet_dataset"):
-        return dataset
-    pictures, json_file = metadata.get("image_root"), metadata.get("panoptic_json")
-    if pictures is None or json_file is None:
-        raise InputError(
-            f"{name}: is registered without `panoptic_json` and `image_root`, so it is not a "
-            "panoptic data set. Give the path of its labels instead"
-        )
-    is_cityscapes = metadata.get("evaluator_type") == "cityscapes_panoptic_seg"
-    source = Path(pictures if is_cityscapes else json_file)
-    if not source.exists():
-        raise InputError(
-            f"{name}: {source} does not exist. Set DETECTRON2_DATASETS to the folder that holds "
-            "cityscapes/ and coco/, or give the data set's path"
-        )
-    if is_cityscapes and (dataset := read_cityscapes(source, options)):
-        return dataset
-    options = replace(options, images=options.images or Path(pictures))
-    # Detectron2 expects COCO's PNGs to have been moved; as downloaded they lie beside the JSON.
-    pngs = Path(metadata.get("panoptic_root") or source.with_suffix(""))
-    return read_json_dataset(source, options, png_folder=pngs if pngs.is_dir() else None)
+    from sunet.data.registry import find_registered  # imports torch, which paths do without
+
+    found = find_registered(name)
+    if found is None or isinstance(found, Dataset):
+        return found
+    if found.json_file is None:
+        return read_cityscapes(found.pictures, options)
+    options = replace(options, images=options.images or found.pictures)
+    return read_json_dataset(found.json_file, options, found.png_folder)
 
 
 @contextmanager

@@ -9,20 +9,23 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
+from sunet.data.catalog import open_dataset
 from sunet.data.readers.coco import needs_stuff
 from sunet.data.readers.coco_panoptic import listed_segments
 from sunet.data.records import (
     Dataset,
+    ReadOptions,
     Record,
     check_same_size,
     in_label_file,
     read_record_picture,
     read_truth,
 )
-from sunet.errors import InputError
+from sunet.errors import InputError, name_some
+from sunet.labels import name_key
 from sunet.pictures import picture_size
-from sunet.runtime import map_in_threads
 from sunet.segments import Panoptic
+from sunet.system import map_in_threads
 
 logger = logging.getLogger(__name__)
 
@@ -31,6 +34,24 @@ QUICK_PIXELS = 400_000_000
 PROBLEMS_SHOWN = 10
 
 Visitor = Callable[[Record, np.ndarray, Panoptic], None]
+
+
+def open_labelled(name: str, options: ReadOptions, *, needs_pictures: bool = True) -> Dataset:
+    dataset = open_dataset(name, options)
+    check_stuff_names([dataset], options)
+    return labelled_part(dataset, needs_pictures=needs_pictures)
+
+
+def check_stuff_names(datasets: list[Dataset], options: ReadOptions) -> None:
+    """A misspelt name would quietly turn a stuff class into a thing."""
+    spaces = [dataset.labels for dataset in datasets] + ([options.known] if options.known else [])
+    stuff = {name_key(category.name) for labels in spaces for category in labels.stuff}
+    if unknown := [name for name in options.stuff or () if name_key(name) not in stuff]:
+        names = (c.name for dataset in datasets for c in dataset.labels.categories if c.id >= 0)
+        raise InputError(
+            f"{name_some(d.name for d in datasets)}: --stuff names {name_some(unknown)}, which is "
+            f"no class there, or is marked as a thing. The classes are {name_some(names, 30)}"
+        )
 
 
 def labelled_part(dataset: Dataset, *, needs_pictures: bool = True) -> Dataset:

@@ -6,11 +6,10 @@ from pathlib import Path
 
 from detectron2.config import CfgNode
 
-from sunet.data.catalog import find_dataset, open_dataset, resolve
-from sunet.data.checks import labelled_part
+from sunet.data.catalog import open_dataset, own_validation_split
+from sunet.data.checks import check_stuff_names, labelled_part
 from sunet.data.records import Dataset, ReadOptions, split_records
-from sunet.errors import InputError, name_some
-from sunet.labels import LabelSpace, name_key
+from sunet.labels import LabelSpace
 
 logger = logging.getLogger(__name__)
 
@@ -22,12 +21,6 @@ def read_options(cfg: CfgNode, split: str, known: LabelSpace | None = None) -> R
     images = data.IMAGES if split == "train" else data.VAL_IMAGES
     stuff = None if data.STUFF is None else tuple(data.STUFF)
     return ReadOptions(split, Path(images) if images else None, stuff, known)
-
-
-def open_labelled(name: str, options: ReadOptions, *, needs_pictures: bool = True) -> Dataset:
-    dataset = open_dataset(name, options)
-    check_stuff_names([dataset], options)
-    return labelled_part(dataset, needs_pictures=needs_pictures)
 
 
 def open_train_sets(cfg: CfgNode) -> list[Dataset]:
@@ -49,18 +42,6 @@ def open_test_sets(cfg: CfgNode, known: LabelSpace) -> list[Dataset]:
     return datasets
 
 
-def check_stuff_names(datasets: list[Dataset], options: ReadOptions) -> None:
-    """A misspelt name would quietly turn a stuff class into a thing."""
-    spaces = [dataset.labels for dataset in datasets] + ([options.known] if options.known else [])
-    stuff = {name_key(category.name) for labels in spaces for category in labels.stuff}
-    if unknown := [name for name in options.stuff or () if name_key(name) not in stuff]:
-        names = (c.name for dataset in datasets for c in dataset.labels.categories if c.id >= 0)
-        raise InputError(
-            f"{name_some(d.name for d in datasets)}: --stuff names {name_some(unknown)}, which is "
-            f"no class there, or is marked as a thing. The classes are {name_some(names, 30)}"
-        )
-
-
 def set_aside_validation(cfg: CfgNode, dataset: Dataset) -> tuple[Dataset, Dataset | None]:
     """The folder's own validation split if it has one, and else a held-out share of the images."""
     if own := own_validation_split(dataset, read_options(cfg, "val", dataset.labels)):
@@ -77,16 +58,3 @@ def set_aside_validation(cfg: CfgNode, dataset: Dataset) -> tuple[Dataset, Datas
     )
     validation = replace(dataset, name=f"{dataset.name} (held out)", records=held_out)
     return replace(dataset, records=rest), validation
-
-
-def own_validation_split(dataset: Dataset, options: ReadOptions) -> Dataset | None:
-    """The labelled validation split of the folder that `dataset` is the training split of."""
-    one_file = dataset.kind != "wilddash" and not resolve(dataset.name).is_dir()
-    if one_file or dataset.layout == "labelme":
-        return None
-    other = find_dataset(dataset.name, replace(options, split="val"))
-    ours, theirs = (
-        {r["pan_seg_file_name"] for r in d.records} - {None} if d else set()
-        for d in (dataset, other)
-    )
-    return other if theirs and not theirs & ours else None

@@ -4,7 +4,7 @@ from tqdm import tqdm
 
 from sunet.data.readers.coco_panoptic import listed_segments
 from sunet.data.records import Dataset, Record, read_truth
-from sunet.runtime import map_in_threads
+from sunet.system import map_in_threads
 
 
 def objects_per_image(dataset: Dataset) -> list[list[int]]:

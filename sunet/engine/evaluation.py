@@ -13,8 +13,9 @@ from tqdm import tqdm
 
 from sunet.data.loaders import EvaluationBatches
 from sunet.data.records import Dataset
-from sunet.evaluation.evaluators import PanopticQualityEvaluator, Results, SemanticIoUEvaluator
+from sunet.evaluation.evaluators import PanopticQualityEvaluator, SemanticIoUEvaluator
 from sunet.evaluation.mask_ap import mask_ap_evaluator
+from sunet.evaluation.pq import Results
 from sunet.evaluation.report import write_report
 from sunet.evaluation.tables import format_results
 from sunet.inference.trained_model import TrainedModel

@@ -13,7 +13,7 @@ import torch.multiprocessing as mp
 from detectron2.utils import comm
 
 from sunet.errors import InputError
-from sunet.runtime import core_count
+from sunet.system import core_count
 
 # Other processes wait this long while the main one computes AP or saves.
 PATIENCE = timedelta(hours=1)

@@ -20,11 +20,11 @@ from sunet.data.loaders import train_batches
 from sunet.engine import solver
 from sunet.engine.evaluation import evaluate_all
 from sunet.engine.hooks import Progress, SaveOnSignal
-from sunet.engine.logs import log_to_file
 from sunet.engine.plan import Plan, plan_run
 from sunet.engine.run_folder import BEST, FINAL, RunFolder
 from sunet.inference.networks import build_network
 from sunet.inference.trained_model import TrainedModel
+from sunet.logs import log_to_file
 from sunet.modeling.backbones.pb_resnet import last_conv
 
 logger = logging.getLogger(__name__)
@@ -34,7 +34,7 @@ def train(cfg: CfgNode, resume: bool = False, user_keys: Collection[str] = ()) -
     """Train, and return the final results on `DATASETS.TEST`."""
     plan = plan_run(cfg, resume, user_keys)
     comm.synchronize()  # every process has seen the folder before any writes to it
-    with log_to_file(plan.cfg.OUTPUT_DIR):
+    with log_to_file(plan.cfg.OUTPUT_DIR, comm.get_rank()):
         return Trainer(plan).train()
 
 

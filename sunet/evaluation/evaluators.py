@@ -10,12 +10,18 @@ import numpy as np
 from detectron2.evaluation import COCOPanopticEvaluator, DatasetEvaluator
 from detectron2.utils import comm
 
-from sunet.data.catalog import register_dataset
 from sunet.data.records import Dataset
-from sunet.evaluation.pq import WORST_IMAGES, Outcome, image_badness, match_segments, summarize
+from sunet.data.registry import register_dataset
+from sunet.evaluation.pq import (
+    WORST_IMAGES,
+    Outcome,
+    Results,
+    image_badness,
+    match_segments,
+    summarize,
+)
 from sunet.segments import Panoptic, Runs
 
-Results = dict[str, dict[str, float]]
 Samples = list[dict[str, Any]]
 T = TypeVar("T")
 

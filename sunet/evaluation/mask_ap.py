@@ -20,7 +20,8 @@ from pycocotools.cocoeval import COCOeval
 
 from sunet.data.readers.cityscapes import read_codes
 from sunet.data.records import Dataset
-from sunet.evaluation.evaluators import Results, Samples, gather
+from sunet.evaluation.evaluators import Samples, gather
+from sunet.evaluation.pq import Results
 from sunet.modeling.box_masks import BoxMasks, Size, Window, to_windows
 from sunet.segments import Runs
 

@@ -9,6 +9,8 @@ from typing import Literal, NamedTuple
 from sunet.labels import LabelSpace
 from sunet.segments import VOID, Panoptic
 
+Results = dict[str, dict[str, float]]  # scores by task, as Detectron2's evaluators return them
+
 WORST_IMAGES = 8  # how many the report draws
 
 

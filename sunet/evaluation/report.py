@@ -13,8 +13,7 @@ import numpy as np
 
 from sunet.data.records import Dataset, read_record_picture, read_truth
 from sunet.errors import InputError
-from sunet.evaluation.evaluators import Results
-from sunet.evaluation.pq import WORST_IMAGES, Outcome, image_badness, mean_scores, tally
+from sunet.evaluation.pq import WORST_IMAGES, Outcome, Results, image_badness, mean_scores, tally
 from sunet.evaluation.tables import without_nan
 from sunet.formats import replacing, write_json
 from sunet.labels import LabelSpace

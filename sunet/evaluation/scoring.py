@@ -3,21 +3,21 @@
 import logging
 from collections import Counter
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from tqdm import tqdm
 
 from sunet.data.catalog import parsed_coco
-from sunet.data.checks import refuse, without_things
+from sunet.data.checks import open_labelled, refuse, without_things
 from sunet.data.readers.coco import marks_things
 from sunet.data.readers.coco_panoptic import read_coco_panoptic
 from sunet.data.records import ReadOptions, Record, read_truth
-from sunet.data.splits import open_labelled
 from sunet.errors import InputError, name_some
 from sunet.evaluation.pq import Outcome, match_segments
 from sunet.labels import LabelSpace
-from sunet.runtime import map_in_threads
 from sunet.segments import Panoptic
+from sunet.system import map_in_processes
 
 logger = logging.getLogger(__name__)
 
@@ -44,23 +44,25 @@ class Comparison:
         labelled = [record for record in predictions.records if record["pan_seg_file_name"]]
         self.predictions = _pair(self.truth.records, labelled, prediction_file)
 
-    def read(self, index: int) -> tuple[Panoptic, Panoptic]:
-        """One image's truth and prediction."""
-        records = self.truth.records[index], self.predictions[index]
-        truth, prediction = (read_truth(record, self.truth.labels) for record in records)
-        if truth.ids.shape != prediction.ids.shape:
-            (height, width), (true_height, true_width) = prediction.ids.shape, truth.ids.shape
-            raise InputError(
-                f"{records[1]['pan_seg_file_name']}: is {width}×{height}, but the truth is "
-                f"{true_width}×{true_height}. Predict at the picture's full size"
-            )
-        return truth, prediction
+    def prediction(self, index: int) -> Panoptic:
+        return read_truth(self.predictions[index], self.truth.labels)
 
     def outcomes(self) -> list[list[Outcome]]:
         """What became of each image's segments."""
-        count = len(self.predictions)
-        scored = map_in_threads(lambda index: match_segments(*self.read(index)), range(count))
-        return list(tqdm(scored, "Scoring", count, leave=False, disable=None))
+        pairs = list(zip(self.truth.records, self.predictions))
+        scored = map_in_processes(partial(_score_image, self.truth.labels), pairs)
+        return list(tqdm(scored, "Scoring", len(pairs), leave=False, disable=None))
+
+
+def _score_image(labels: LabelSpace, records: tuple[Record, Record]) -> list[Outcome]:
+    truth, prediction = (read_truth(record, labels) for record in records)
+    if truth.ids.shape != prediction.ids.shape:
+        (height, width), (true_height, true_width) = prediction.ids.shape, truth.ids.shape
+        raise InputError(
+            f"{records[1]['pan_seg_file_name']}: is {width}×{height}, but the truth is "
+            f"{true_width}×{true_height}. Predict at the picture's full size"
+        )
+    return match_segments(truth, prediction)
 
 
 def _warn_of_other_ids(truth: LabelSpace, predicted: LabelSpace | None, source: Path) -> None:

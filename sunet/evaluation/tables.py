@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from sunet.evaluation.evaluators import Results
+from sunet.evaluation.pq import Results
 from sunet.text import format_score, format_table
 
 PER_CLASS = {

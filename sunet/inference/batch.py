@@ -16,7 +16,7 @@ from sunet.inference.predictor import Prediction, Predictor, Prepared
 from sunet.inference.sources import Source, find_sources
 from sunet.inference.video import VideoReader, VideoWriter
 from sunet.naming import refuse_inputs_in
-from sunet.runtime import map_in_threads
+from sunet.system import map_in_threads
 from sunet.visualization import draw_overlay
 
 logger = logging.getLogger(__name__)

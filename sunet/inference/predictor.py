@@ -17,8 +17,8 @@ from sunet.inference.output import panoptic_writer
 from sunet.inference.trained_model import TrainedModel
 from sunet.labels import LabelSpace
 from sunet.pictures import Picture, read_picture
-from sunet.runtime import keep_freed_memory, map_in_threads
 from sunet.segments import Panoptic, Segment
+from sunet.system import keep_freed_memory, map_in_threads
 from sunet.visualization import draw_overlay
 
 Prepared = tuple[np.ndarray, dict[str, Any], Path | None]  # picture, network input, source

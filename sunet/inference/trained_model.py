@@ -27,7 +27,7 @@ from sunet.modeling.evidence import Detail, DetectorThresholds
 from sunet.modeling.fusion import FUSION_REGISTRY
 from sunet.modeling.meta_arch import PanopticRCNN
 from sunet.runtime import check_device
-from sunet.standard_labels import CITYSCAPES, COCO
+from sunet.standard_labels import CITYSCAPES, coco_labels
 
 logger = logging.getLogger(__name__)
 
@@ -145,7 +145,7 @@ def _labels_of_training_sets(cfg: CfgNode, weights: Weights) -> LabelSpace:
         if name.startswith("cityscapes_fine_panoptic_"):
             spaces.append(CITYSCAPES)
         elif name.startswith("coco_2017_"):
-            spaces.append(COCO)
+            spaces.append(coco_labels())
         else:
             spaces.append(open_dataset(name, read_options(cfg, "train")).labels)
     return join(spaces)

@@ -17,7 +17,7 @@ from sunet.data.mapper import PanopticMapper
 from sunet.data.readers.benchmarks import WILDDASH_EVALUATED, WILDDASH_FOLDS
 from sunet.joint_labels import concept, find_channels, join
 from sunet.labels import Category, LabelSpace
-from sunet.standard_labels import CITYSCAPES, COCO, VIPER
+from sunet.standard_labels import CITYSCAPES, VIPER, coco_labels
 from tests.support import (
     TINY,
     described,
@@ -209,7 +209,7 @@ def test_vistas_2_layout_and_size_limit(real, tmp_path):
 @pytest.mark.parametrize("naming", ["readable", "name"])
 def test_the_rvc_label_space(real, six, naming):
     vistas = LabelSpace.from_json(vistas_categories(real, naming))
-    spaces = [COCO, CITYSCAPES, vistas, VIPER, read_all(six["wilddash"])[0].labels]
+    spaces = [coco_labels(), CITYSCAPES, vistas, VIPER, read_all(six["wilddash"])[0].labels]
     for order in (spaces, spaces[::-1]):
         joint = join(order)
         assert (len(joint.things), len(joint.stuff)) == (109, 77)

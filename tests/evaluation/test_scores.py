@@ -17,8 +17,8 @@ from pycocotools import mask as rle
 
 import sunet
 from sunet.checkpoint.weights import read_weights
-from sunet.data.catalog import register_dataset
 from sunet.data.loaders import EvaluationBatches
+from sunet.data.registry import register_dataset
 from sunet.evaluation.evaluators import PanopticQualityEvaluator, SemanticIoUEvaluator
 from sunet.evaluation.mask_ap import CityscapesAPEvaluator, CocoAPEvaluator, mask_ap_evaluator
 from sunet.labels import LabelSpace

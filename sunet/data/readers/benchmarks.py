@@ -9,7 +9,7 @@ from sunet.data.records import Dataset, ReadOptions, Record, split_records
 from sunet.joint_labels import concept
 from sunet.labels import Category, LabelSpace
 from sunet.segments import VOID, Panoptic
-from sunet.standard_labels import COCO, VIPER
+from sunet.standard_labels import VIPER
 
 # WildDash 2 labels 81 classes and evaluates 26. These others fold into one; the rest are void.
 WILDDASH_EVALUATED = frozenset({1, 7, 8, 11, 12, 13, 14, 17, *range(19, 29), *range(31, 39)})
@@ -51,7 +51,7 @@ def apply_benchmark_rules(dataset: Dataset, options: ReadOptions) -> Dataset:
 
     if has({1: "bird", 2: "groundanimal", 3: "curb"}):
         return replace(dataset, kind="vistas")
-    if has({category.id: concept(category)[0] for category in COCO.categories}):
+    if has({1: "person", 90: "toothbrush", 92: "banner", 200: "rugmerged"}):
         return replace(dataset, kind="coco")
     if has({10: "infrastructure", 15: "mobilebarrier", 19: "trashcan"}):
         return _folded(dataset, "viper", VIPER, {})

@@ -7,7 +7,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TextIO
 
-from detectron2.utils import comm
 from tqdm import tqdm
 
 # iopath is here to keep a harmless traceback of its telemetry off the terminal.
@@ -20,7 +19,7 @@ class _Terminal(logging.Handler):
         self.stream = stream
 
     def emit(self, record: logging.LogRecord) -> None:
-        if record.name.startswith("sunet") and comm.is_main_process():
+        if record.name.startswith("sunet"):
             warning = record.levelno >= logging.WARNING
             stream = sys.stderr if warning else self.stream
             tqdm.write(("warning: " if warning else "") + record.getMessage(), stream)
@@ -28,15 +27,15 @@ class _Terminal(logging.Handler):
 
 
 @contextmanager
-def log_to_terminal(stream: TextIO) -> Iterator[None]:
-    with _handled_by(_Terminal(stream)):
+def log_to_terminal(stream: TextIO, rank: int = 0) -> Iterator[None]:
+    with _handled_by(logging.NullHandler() if rank else _Terminal(stream)):
         yield
 
 
 @contextmanager
-def log_to_file(folder: str | Path) -> Iterator[None]:
+def log_to_file(folder: str | Path, rank: int = 0) -> Iterator[None]:
     Path(folder).mkdir(parents=True, exist_ok=True)
-    name = "log.txt" if comm.is_main_process() else f"log.txt.rank{comm.get_rank()}"
+    name = f"log.txt.rank{rank}" if rank else "log.txt"
     handler = logging.FileHandler(Path(folder) / name, encoding="utf-8", errors="backslashreplace")
     handler.setFormatter(logging.Formatter("[%(asctime)s %(name)s] %(message)s"))
     with _handled_by(handler):

@@ -1,0 +1,58 @@
+"""Cores and memory: pools of threads and processes, and the allocator."""
+
+import ctypes
+import os
+import platform
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor
+from typing import TypeVar
+
+CHUNK = 100  # items that a process takes at a time
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+def core_count() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def keep_freed_memory() -> None:
+    """Make glibc reuse freed blocks, for the whole process. Does nothing on other C libraries.
+
+    By default every large tensor is handed back to the system and faulted in again page by page,
+    which costs a third of a CPU forward pass.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        m_trim_threshold, m_mmap_max = -1, -4
+        libc = ctypes.CDLL(None)
+        libc.mallopt(m_mmap_max, 0)
+        libc.mallopt(m_trim_threshold, -1)
+
+
+def map_in_threads(
+    function: Callable[[Item], Result], items: Iterable[Item], threads: int | None = None
+) -> Generator[Result, None, None]:
+    """`map` in order on a thread pool that runs only a few items ahead, so memory stays steady."""
+    threads = threads or min(core_count(), 16)
+    with ThreadPoolExecutor(threads) as pool:
+        running: deque[Future[Result]] = deque()
+        for item in items:
+            running.append(pool.submit(function, item))
+            if len(running) > 2 * threads:
+                yield running.popleft().result()
+        while running:
+            yield running.popleft().result()
+
+
+def map_in_processes(function: Callable[[Item], Result], items: Sequence[Item]) -> Iterator[Result]:
+    """`map` in order, for work that holds the interpreter's lock. Few items get threads instead."""
+    processes = min(core_count(), 32, len(items) // CHUNK)
+    if processes < 2:
+        yield from map_in_threads(function, items)
+        return
+    with ProcessPoolExecutor(processes) as pool:
+        yield from pool.map(function, items, chunksize=CHUNK)
