@@ -1,7 +1,11 @@
 """A torch network made ready to predict, and what any other kind of network must offer."""
 
+import ctypes
+import functools
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from pathlib import Path
 from typing import Protocol
 
 import torch
@@ -11,8 +15,8 @@ from torch import Tensor, nn
 
 from sunet.errors import InputError
 from sunet.layers.conv import bake_norms
+from sunet.layers.linear import Float32Linear
 from sunet.modeling.evidence import Evidence
-from sunet.modeling.heads.instance import Float32Linear
 from sunet.modeling.meta_arch import PanopticRCNN
 from sunet.runtime import PRECISIONS
 
@@ -58,7 +62,7 @@ class TorchNetwork:
             if dense and not isinstance(module, Float32Linear):
                 for parameter in module.parameters(recurse=False):
                     parameter.data = parameter.data.to(PRECISIONS[self.precision])
-        self._context = _weights_as_constants if compile else nullcontext
+        self._context = _compiler_settings if compile else nullcontext
         if compile:
             model.backbone.compile()
 
@@ -68,9 +72,19 @@ class TorchNetwork:
 
 
 @contextmanager
-def _weights_as_constants() -> Iterator[None]:
-    """Lets the compiler pack the weights once, and fuse activations and sums into convolutions."""
+def _compiler_settings() -> Iterator[None]:
+    """With frozen weights it packs them once, and fuses activations and sums into convolutions."""
     from torch._inductor import config  # slow to import
 
-    with config.patch(freezing=True), torch.no_grad():
+    settings = {"freezing": True} | ({"cpp.vec_isa_ok": True} if _share_sleef() else {})
+    with config.patch(settings), torch.no_grad():
         yield
+
+
+@functools.cache
+def _share_sleef() -> bool:
+    """conda's torch keeps its vector maths in a library of its own. Compiled kernels do not find
+    it, so the compiler's probe fails and it writes scalar code, which is slower than not compiling.
+    """
+    library = next(Path(sys.prefix, "lib").glob("libsleef.so*"), None)
+    return library is not None and bool(ctypes.CDLL(str(library), ctypes.RTLD_GLOBAL))

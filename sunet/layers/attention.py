@@ -4,8 +4,19 @@ import torch
 from torch import Tensor, nn
 
 
+def weighted_mean(pixels: Tensor, weights: Tensor) -> Tensor:
+    """(B, N, C) pixels and (B, 1, N) weights -> (B, C)."""
+    weights = weights.to(pixels.dtype)
+    if torch.compiler.is_compiling():  # the compiler turns a batched product into a slow loop
+        return torch.cat([weights[n] @ pixels[n] for n in range(len(pixels))])
+    return (weights @ pixels)[:, 0]
+
+
 def spatial_mean(x: Tensor) -> Tensor:
     """(B, C, H, W) -> (B, C). `mean` would first copy a bf16 map into fp32."""
+    if torch.compiler.is_compiling():
+        pixels = x.flatten(2).transpose(1, 2)
+        return weighted_mean(pixels, x.new_ones(len(x), 1, pixels.shape[1])) / pixels.shape[1]
     return x.sum(dim=(2, 3)) / (x.shape[2] * x.shape[3]) if x.is_cpu else x.mean(dim=(2, 3))
 
 

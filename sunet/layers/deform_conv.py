@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from sunet.layers.gather import weighted_gather
+from sunet.layers.linear import linear
 
 TAPS = 9
 # Output pixels per tile, so that the gathered columns stay in cache until they are multiplied.
@@ -55,7 +56,7 @@ def deform_conv3x3(x: Tensor, offsets: Tensor, weight: Tensor, bias: Tensor) -> 
     # Each tile's gradient would be as large as the table, so training takes all pixels at once.
     tile = len(rows) if torch.is_grad_enabled() else TILE * TAPS
     outputs = [
-        F.linear(weighted_gather(table, *neighbours).view(-1, TAPS * channels), kernel, bias)
+        linear(weighted_gather(table, *neighbours).view(-1, TAPS * channels), kernel, bias)
         for neighbours in zip(rows.split(tile), weights.split(tile))
     ]
     return torch.cat(outputs).view(batch, height, width, -1).permute(0, 3, 1, 2)

@@ -2,6 +2,8 @@
 
 from torch import Tensor, nn
 
+from sunet.layers.attention import weighted_mean
+
 
 class PixelRelationBlock(nn.Module):
     """Adds one attention-pooled context vector to every pixel.
@@ -20,5 +22,4 @@ class PixelRelationBlock(nn.Module):
         """(B, C, H, W) -> (B, C, H, W), by two matrix-vector products on a channels-last view."""
         pixels = x.flatten(2).transpose(1, 2)  # (B, H·W, C)
         attention = self.score(pixels).transpose(1, 2).float().softmax(dim=2)  # (B, 1, H·W)
-        context = attention.to(x.dtype) @ pixels  # (B, 1, C)
-        return x + context.transpose(1, 2).unsqueeze(3)
+        return x + weighted_mean(pixels, attention)[:, :, None, None]

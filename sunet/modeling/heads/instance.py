@@ -14,6 +14,7 @@ from detectron2.modeling.proposal_generator.rpn import RPN
 from detectron2.structures import Boxes, Instances
 from torch import Tensor, nn
 
+from sunet.layers.linear import Float32Linear, WideLinear
 from sunet.layers.roi_align import GatherROIAlign
 
 
@@ -38,7 +39,7 @@ class ChannelsLastPooler(ROIPooler):
 
 
 def adapt_to_fast_path(rpn: RPN, roi_heads: StandardROIHeads) -> None:
-    """Swap in the faster RoIAlign, and keep boxes, scores and losses in fp32 under autocast."""
+    """Swap in faster kernels, and keep boxes, scores and losses in fp32 under autocast."""
     for pooler in (roi_heads.box_pooler, roi_heads.mask_pooler):
         if all(type(level) is ROIAlign for level in pooler.level_poolers):
             pooler.__class__ = ChannelsLastPooler
@@ -46,17 +47,13 @@ def adapt_to_fast_path(rpn: RPN, roi_heads: StandardROIHeads) -> None:
                 GatherROIAlign(p.output_size, p.spatial_scale, p.sampling_ratio, p.aligned)
                 for p in pooler.level_poolers
             )
+    for layer in getattr(roi_heads.box_head, "fcs", ()):
+        layer.__class__ = WideLinear
     for layer in (roi_heads.box_predictor.cls_score, roi_heads.box_predictor.bbox_pred):
         layer.__class__ = Float32Linear
     for layer in (rpn.rpn_head.objectness_logits, rpn.rpn_head.anchor_deltas):
         layer.register_forward_hook(_output_to_float32)
     roi_heads.mask_head.predictor.register_forward_hook(_output_to_float32)
-
-
-class Float32Linear(nn.Linear):
-    def forward(self, x: Tensor) -> Tensor:
-        with torch.autocast(x.device.type, enabled=False):
-            return super().forward(x.float())
 
 
 def _output_to_float32(_module: nn.Module, _inputs: Any, output: Tensor) -> Tensor:

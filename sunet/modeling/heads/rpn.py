@@ -47,7 +47,8 @@ class SparseRPN(RPN):
             first += len(own)
         image, anchor = torch.cat(sampled, dim=1)
         head = self.rpn_head
-        hidden = F.conv2d(torch.cat(patches), head.conv.weight, head.conv.bias).relu()
+        kernel = head.conv.weight.permute(0, 2, 3, 1).flatten(1)
+        hidden = F.linear(torch.cat(patches), kernel, head.conv.bias).relu()[..., None, None]
         logits, deltas = head.objectness_logits(hidden), head.anchor_deltas(hidden)
         own_anchor = torch.arange(len(anchor), device=anchor.device), anchor % per_cell
         losses = self.losses(
@@ -91,7 +92,7 @@ class SparseRPN(RPN):
 
 
 def _patches(level: Tensor, image: Tensor, cell: Tensor) -> Tensor:
-    """(B, C, H, W) -> (N, C, 3, 3) around N cells, each an index into H·W; zero outside the map."""
+    """(B, C, H, W) -> (N, 3·3·C) around N cells, each an index into H·W; zero outside the map."""
     _, channels, height, width = level.shape
     around = torch.arange(-1, 2, device=level.device)
     y = (cell // width).view(-1, 1, 1) + around[:, None]
@@ -99,4 +100,4 @@ def _patches(level: Tensor, image: Tensor, cell: Tensor) -> Tensor:
     inside = (y >= 0) & (y < height) & (x >= 0) & (x < width)
     rows = ((image.view(-1, 1, 1) * height + y) * width + x) * inside
     pixels = level.permute(0, 2, 3, 1).reshape(-1, channels).index_select(0, rows.flatten())
-    return (pixels.view(-1, 3, 3, channels) * inside[..., None]).permute(0, 3, 1, 2)
+    return (pixels.view(-1, 3, 3, channels) * inside[..., None]).flatten(1)
