@@ -26,6 +26,11 @@ class _Terminal(logging.Handler):
             stream.flush()
 
 
+class _LogFile(logging.FileHandler):
+    def handleError(self, record: logging.LogRecord) -> None:
+        """On a full disk the run stops with its own message, and needs no traceback per line."""
+
+
 @contextmanager
 def log_to_terminal(stream: TextIO, rank: int = 0) -> Iterator[None]:
     with _handled_by(logging.NullHandler() if rank else _Terminal(stream)):
@@ -36,7 +41,7 @@ def log_to_terminal(stream: TextIO, rank: int = 0) -> Iterator[None]:
 def log_to_file(folder: str | Path, rank: int = 0) -> Iterator[None]:
     Path(folder).mkdir(parents=True, exist_ok=True)
     name = f"log.txt.rank{rank}" if rank else "log.txt"
-    handler = logging.FileHandler(Path(folder) / name, encoding="utf-8", errors="backslashreplace")
+    handler = _LogFile(Path(folder) / name, encoding="utf-8", errors="backslashreplace")
     handler.setFormatter(logging.Formatter("[%(asctime)s %(name)s] %(message)s"))
     with _handled_by(handler):
         yield

@@ -11,12 +11,13 @@ from detectron2.data import transforms as T
 from detectron2.structures import Boxes, Instances
 
 from sunet.data.augmentation import build_augmentations
+from sunet.data.copy_paste import CopyPaste
 from sunet.data.masks import SegmentMasks
 from sunet.data.records import Record, read_record_picture, read_truth
 from sunet.formats import ids_to_rgb, rgb_to_ids
 from sunet.joint_labels import find_channels
 from sunet.labels import LabelSpace
-from sunet.segments import Panoptic, Runs
+from sunet.segments import Runs
 
 
 def to_network_image(picture: np.ndarray, image_format: str) -> torch.Tensor:
@@ -48,6 +49,7 @@ class PanopticMapper(DatasetMapper):
         model_labels: LabelSpace | None = None,
         ignore_value: int = -1,
         keep_picture: bool = False,
+        copy_paste: CopyPaste | None = None,
     ) -> None:
         super().__init__(is_train, augmentations=augmentations, image_format=image_format)
         self.labels = labels or LabelSpace([])
@@ -56,6 +58,7 @@ class PanopticMapper(DatasetMapper):
         self.num_stuff = len(model_labels.stuff)
         self.ignore_value = ignore_value
         self.keep_picture = keep_picture
+        self.copy_paste = copy_paste
 
     @classmethod
     def from_config(cls, cfg: CfgNode, is_train: bool = True) -> dict[str, Any]:
@@ -70,30 +73,41 @@ class PanopticMapper(DatasetMapper):
     def __call__(self, record: Record) -> dict[str, Any]:
         picture = read_record_picture(record)
         truth = read_truth(record, self.labels, picture)
-        sample, transforms = self.network_input(picture)
-        extra = self._targets(truth, transforms) if self.is_train else {"truth": truth}
-        return {**record, **sample, **extra}
+        if not self.is_train:
+            return {**record, **self.network_input(picture), "truth": truth}
+        # All targets come from one transformed id map, so they cannot drift apart.
+        augmented = T.AugInput(picture, sem_seg=ids_to_rgb(truth.ids))
+        self.augmentations(augmented)
+        pixels, ids = augmented.image, rgb_to_ids(np.ascontiguousarray(augmented.sem_seg))
+        channels = truth.channels(self.channels)
+        objects = [s.id for s in truth.segments if s.isthing and not s.iscrowd]
+        if self.copy_paste:
+            pixels = pixels.copy()
+            pasted = self.copy_paste(pixels, ids, first_id=max(channels, default=0) + 1)
+            channels |= {id: self.channels[category] for id, category in pasted.items()}
+            objects += pasted
+        image = to_network_image(pixels, self.image_format)
+        return {**record, "image": image, **self._targets(ids, channels, objects)}
 
-    def network_input(self, picture: np.ndarray) -> tuple[dict[str, Any], T.Transform]:
-        """(H, W, 3) RGB -> the model's input, and the transforms that were applied."""
+    def network_input(self, picture: np.ndarray) -> dict[str, Any]:
+        """(H, W, 3) RGB -> the model's input for inference."""
         augmented = T.AugInput(picture)
-        transforms = self.augmentations(augmented)
+        self.augmentations(augmented)
         image = to_network_image(augmented.image, self.image_format)
         sample = {"image": image, "height": picture.shape[0], "width": picture.shape[1]}
-        return sample | ({"picture": picture} if self.keep_picture else {}), transforms
+        return sample | ({"picture": picture} if self.keep_picture else {})
 
-    def _targets(self, truth: Panoptic, transforms: T.Transform) -> dict[str, Any]:
-        """All targets come from one transformed id map, so they cannot drift apart."""
-        ids = rgb_to_ids(np.ascontiguousarray(transforms.apply_segmentation(ids_to_rgb(truth.ids))))
+    def _targets(
+        self, ids: np.ndarray, channel_of: dict[int, int], objects: list[int]
+    ) -> dict[str, Any]:
+        """From (H, W) ids, the semantic channel of each, and those that are instances."""
         runs = Runs(ids)
-        channel_of = truth.channels(self.channels)
         channels = np.array([channel_of.get(id, self.ignore_value) for id in runs.ids.tolist()])
-        objects = np.isin(runs.ids, [s.id for s in truth.segments if s.isthing and not s.iscrowd])
-
+        visible = np.isin(runs.ids, objects)
         instances = Instances(ids.shape)
-        instances.gt_boxes = Boxes(torch.from_numpy(runs.boxes[objects]))
-        instances.gt_classes = torch.from_numpy(channels[objects] - self.num_stuff)
+        instances.gt_boxes = Boxes(torch.from_numpy(runs.boxes[visible]))
+        instances.gt_classes = torch.from_numpy(channels[visible] - self.num_stuff)
         instances.gt_masks = SegmentMasks(
-            torch.from_numpy(ids), torch.from_numpy(runs.ids[objects])
+            torch.from_numpy(ids), torch.from_numpy(runs.ids[visible])
         )
         return {"instances": instances, "sem_seg": torch.from_numpy(runs.paint(channels))}

@@ -128,7 +128,7 @@ class Predictor:
         """The first half of a call: read and resize. It may run in another thread."""
         pixels = read_picture(picture)
         source = Path(picture) if isinstance(picture, str | PathLike) else None
-        return pixels, self._mapper.network_input(pixels)[0], source
+        return pixels, self._mapper.network_input(pixels), source
 
     def predict(self, prepared: Prepared) -> Prediction:
         """The second half: network and fusion."""

@@ -198,7 +198,7 @@ def test_vistas_2_layout_and_size_limit(real, tmp_path):
         labels=dataset.labels,
     )
     assert mapper(dataset.records[0])["image"].shape == (3, 48, 64)
-    sample, _ = mapper.network_input(np.zeros((3000, 4000, 3), np.uint8))
+    sample = mapper.network_input(np.zeros((3000, 4000, 3), np.uint8))
     assert (sample["image"].shape, sample["height"], sample["width"]) == (
         (3, 1440, 1920),
         3000,

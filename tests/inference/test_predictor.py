@@ -6,15 +6,18 @@ import threading
 import numpy as np
 import pytest
 import torch
+from detectron2.modeling import build_model
 from detectron2.structures import Boxes
 from PIL import Image, ImageOps
 
 import sunet
+from sunet.checkpoint.weights import read_weights
 from sunet.demo.scenes import write_scenes
 from sunet.inference.tta import merge_views
 from sunet.modeling.evidence import Evidence
 from sunet.modeling.semantic_logits import SemanticLogits
 from sunet.pictures import picture_size, read_picture
+from sunet.segments import Panoptic
 from tests.support import read_all, write_panoptic
 
 
@@ -178,3 +181,25 @@ def test_many_evaluations_leave_nothing_behind(checkpoint, tmp_path, run):
         return tensors, len(threads), len(multiprocessing.active_children())
 
     assert leftovers(1) == leftovers(19)
+
+
+def test_the_fast_paths_give_what_the_plain_model_gives(checkpoint, scenes):
+    weights, fp32 = read_weights(checkpoint), ["SUNET.PRECISION", "fp32"]
+    weights.config.merge_from_list([*fp32, "MODEL.PROPOSAL_GENERATOR.NAME", "RPN"])
+    plain = build_model(weights.config).eval()
+    plain.load_state_dict(weights.tensors)
+    folded, bf16 = (
+        sunet.Predictor(checkpoint, fp32),
+        sunet.Predictor(checkpoint, ["SUNET.PRECISION", "bf16"]),
+    )
+    compiled = sunet.Predictor(checkpoint, fp32, compile=True)
+    for number, path in enumerate(sorted((scenes / "leftImg8bit" / "val").rglob("*.png"))):
+        expected = Panoptic.from_output(plain([folded.prepare(path)[1]])[0], folded.labels)
+        # Only the first picture may compile: the others have other detections, but its size.
+        with torch.compiler.set_stance("fail_on_recompile" if number else "default"):
+            for predictor, agreement in ((folded, 0.999), (compiled, 0.999), (bf16, 0.98)):
+                overlaps = expected.runs.overlaps(predictor(path).panoptic.runs)
+                best = [
+                    max(n for (a, _), n in overlaps.items() if a == id) for id in expected.runs.ids
+                ]
+                assert sum(best) > agreement * expected.ids.size

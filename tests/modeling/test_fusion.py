@@ -11,6 +11,7 @@ from detectron2.modeling.postprocessing import detector_postprocess, sem_seg_pos
 from detectron2.structures import Boxes, Instances
 from torch.nn import functional as F
 from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from sunet.data.masks import SegmentMasks
 from sunet.modeling.box_masks import BoxMasks
@@ -239,3 +240,34 @@ def test_masks_for_ap_are_pasted_as_detectron2_pastes():
     masks, boxes = things.mask_logits.sigmoid(), things.pred_boxes.tensor
     ours = BoxMasks(masks, boxes, (H, W), fade=True).to_bitmasks()
     assert torch.equal(ours, paste_masks_in_image(masks, boxes, (H, W)))
+
+
+class WaitCounter(TorchDispatchMode):
+    """Counts the operations that make a GPU's caller wait for their result."""
+
+    count = 0
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        self.count += operation.__name__.startswith(("_local_scalar_dense", "nonzero", "bincount"))
+        return operation(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize("rule", [PanopticHead, AdaptiveFusion, HeuristicMerge])
+def test_fusion_does_not_wait_on_the_device_for_each_instance(rule, monkeypatch):
+    fusion, waits, to_list = (
+        rule(score_threshold=0.5, overlap_threshold=0.9, stuff_area_limit=0),
+        [],
+        torch.Tensor.tolist,
+    )
+
+    def counted_to_list(tensor):
+        counter.count += 1
+        return to_list(tensor)
+
+    monkeypatch.setattr(torch.Tensor, "tolist", counted_to_list)
+    for count in (2, 40):
+        case = random_case(0, count)
+        with WaitCounter() as counter:
+            fusion(*case, (H, W))
+        waits.append(counter.count)
+    assert waits[0] == waits[1] > 0

@@ -1,0 +1,99 @@
+"""Trains each variant under the small-data protocol, and prints the table of docs/results.md."""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+from benchmarks.harness import show
+from sunet.system import core_count
+from sunet.text import format_score
+
+PROTOCOL = {"SOLVER.IMS_PER_BATCH": 1, "INPUT.CROP.SIZE": "[352,640]"}
+PLAIN_PYRAMID = {"MODEL.BACKBONE.NAME": "build_resnet_fpn_backbone"}
+PANOPTIC_FPN = PLAIN_PYRAMID | {
+    "SUNET.MERGED_THINGS": True,
+    "SUNET.FUSION.NAME": "HeuristicMerge",
+    "MODEL.PANOPTIC_FPN.COMBINE.INSTANCES_CONFIDENCE_THRESH": 0.5,
+    "MODEL.PANOPTIC_FPN.COMBINE.OVERLAP_THRESH": 0.5,
+}
+VARIANTS: dict[str, tuple[str, dict[str, Any]]] = {
+    "sunet": ("sunet_R50_finetune", {}),
+    "without_modules": ("sunet_R50_finetune", PLAIN_PYRAMID),
+    "panoptic_fpn": ("sunet_R50_finetune", PANOPTIC_FPN),
+    "efficientps": ("efficientps_B1_finetune", {}),
+    "efficientps_rvc": ("efficientps_B1_rvc", {}),
+}
+SPLITS = {
+    "kitti": ("kitti/train", "kitti/val"),
+    "coco": ("coco/annotations/panoptic_train2017.json", "coco/annotations/panoptic_val2017.json"),
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks.accuracy", description=__doc__)
+    parser.add_argument("variants", nargs="*", default=list(VARIANTS), metavar="VARIANT")
+    parser.add_argument("--data", type=Path, required=True, help="has kitti/ and coco/")
+    parser.add_argument(
+        "--out", type=Path, default=Path("output/accuracy"), help="runs are resumed"
+    )
+    parser.add_argument("--set", choices=SPLITS, default="kitti")
+    parser.add_argument("--steps", type=int, default=1500)
+    parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2])
+    parser.add_argument("--parallel", type=int, default=1, help="runs that share the cores")
+    args = parser.parse_args()
+    runs = list(product(args.variants, args.seeds))
+    with ThreadPoolExecutor(args.parallel) as pool:
+        reports = dict(zip(runs, pool.map(lambda run: _train(*run, args), runs)))
+    rows = [_row(name, [reports[name, seed] for seed in args.seeds]) for name in args.variants]
+    show(f"PQ on {args.set} after {args.steps} steps, mean of seeds {args.seeds}", rows)
+
+
+def _train(variant: str, seed: int, args: argparse.Namespace) -> dict[str, Any]:
+    out = args.out / f"{args.set}_{variant}_{args.steps}_{seed}"
+    report = out / "inference" / "report.json"
+    if not report.exists():
+        (config, changes), (train, val) = VARIANTS[variant], SPLITS[args.set]
+        command = [
+            sys.executable,
+            "-m",
+            "sunet",
+            "train",
+            args.data / train,
+            "--val",
+            args.data / val,
+        ]
+        command += ["--config", config, "--steps", args.steps, "--out", out, "--resume"]
+        command += [
+            x for pair in (PROTOCOL | changes | {"SEED": seed}).items() for x in ("--set", *pair)
+        ]
+        threads = {"OMP_NUM_THREADS": str(max(core_count() // args.parallel, 1))}
+        subprocess.run(
+            list(map(str, command)), check=True, env=os.environ | threads, stdout=subprocess.DEVNULL
+        )
+    return json.loads(report.read_bytes())
+
+
+def _row(name: str, reports: list[dict[str, Any]]) -> dict[str, str]:
+    def mean(values: list[float | None]) -> str:
+        known = [value for value in values if value is not None]
+        return format_score(statistics.fmean(known) if known else None)
+
+    row = {"": name, "each seed": ", ".join(format_score(r["panoptic_seg"]["PQ"]) for r in reports)}
+    row |= {
+        key: mean([r["panoptic_seg"][key] for r in reports]) for key in ("PQ", "PQ_th", "PQ_st")
+    }
+    for kind in ("things", "stuff"):
+        bins = zip(*(report["by_size"][kind] for report in reports))
+        row[f"{kind} by size"] = " / ".join(mean([own["PQ"] for own in size]) for size in bins)
+    return row
+
+
+if __name__ == "__main__":
+    main()
