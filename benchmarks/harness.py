@@ -14,6 +14,9 @@ from typing import Any
 
 import torch
 from tabulate import tabulate
+from torch.nn import functional as F
+
+from sunet.runtime import PRECISIONS, default_device
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,17 @@ def seconds(work: Callable[[], Any]) -> float:
 
 def median_seconds(work: Callable[[], Any], repeats: int, warm_ups: int = 1) -> float:
     return statistics.median([seconds(work) for _ in range(warm_ups + repeats)][warm_ups:])
+
+
+def flops_per_second(precision: str) -> float:
+    """The ceiling: a large 3×3 convolution in the best layout."""
+    options = {"dtype": PRECISIONS[precision], "device": default_device()}
+    x, weight = (
+        torch.randn(shape, **options).contiguous(memory_format=torch.channels_last)
+        for shape in ((1, 256, 128, 256), (256, 256, 3, 3))
+    )
+    best = min(seconds(lambda: F.conv2d(x, weight, padding=1)) for _ in range(10))
+    return 2 * x.numel() * 9 * 256 / best
 
 
 def megabytes(field: str = "VmHWM", file: str = "/proc/self/status") -> float:

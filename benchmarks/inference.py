@@ -18,6 +18,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import sunet
 from benchmarks.harness import (
     Setup,
+    flops_per_second,
     isolated,
     median_seconds,
     megabytes,
@@ -32,7 +33,7 @@ from sunet.checkpoint.loading import warm_start
 from sunet.checkpoint.weights import describe_model, read_weights
 from sunet.modeling.fusion import FUSION_REGISTRY
 from sunet.modeling.semantic_logits import SemanticLogits
-from sunet.runtime import PRECISIONS, default_device
+from sunet.runtime import default_device
 from sunet.standard_labels import CITYSCAPES
 from sunet.system import keep_freed_memory
 
@@ -107,7 +108,7 @@ def _time_side(side: str, setup: Setup) -> dict[tuple, dict[str, float]]:
     if side in ("tuned peer", "SUNet", "SUNet, fp32", "EfficientPS-B1"):
         with FlopCounterMode(display=False) as counter:
             predict(load.picture)
-        results[SIZES[0], 100]["floor"] = counter.get_total_flops() / _flops_per_second(precision)
+        results[SIZES[0], 100]["floor"] = counter.get_total_flops() / flops_per_second(precision)
     return results
 
 
@@ -167,17 +168,6 @@ def _time_stages(model: Any) -> dict[str, float]:
     ]:
         setattr(module, method, timed(name, getattr(module, method)))
     return stages
-
-
-def _flops_per_second(precision: str) -> float:
-    """The ceiling: a large 3×3 convolution in the best layout."""
-    options = {"dtype": PRECISIONS[precision], "device": default_device()}
-    x, weight = (
-        torch.randn(shape, **options).contiguous(memory_format=torch.channels_last)
-        for shape in ((1, 256, 128, 256), (256, 256, 3, 3))
-    )
-    best = min(seconds(lambda: F.conv2d(x, weight, padding=1)) for _ in range(10))
-    return 2 * x.numel() * 9 * 256 / best
 
 
 def run_fusion(setup: Setup) -> None:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from detectron2.data import DatasetMapper, build_detection_train_loader
 from detectron2.engine import SimpleTrainer
 from detectron2.modeling import build_model
@@ -15,15 +16,17 @@ from detectron2.utils.env import seed_all_rng
 from detectron2.utils.events import EventStorage
 from PIL import Image
 from pycocotools import mask as rle
+from torch.utils.flop_counter import FlopCounterMode
 
 import sunet
-from benchmarks.harness import Setup, isolated, peak_megabytes, seconds, show
+from benchmarks.harness import Setup, flops_per_second, isolated, peak_megabytes, seconds, show
 from benchmarks.peer import peer_config, prepare_peer
 from sunet.data.augmentation import build_augmentations
 from sunet.data.catalog import open_dataset
 from sunet.data.records import read_truth
 from sunet.engine.plan import plan_run
 from sunet.engine.trainer import Trainer
+from sunet.runtime import choose_precision
 from sunet.system import keep_freed_memory
 
 CONFIGS = ["sunet_R50_finetune", "sunet_R50_cityscapes"]
@@ -51,12 +54,13 @@ def run(setup: Setup) -> None:
             {"": config, "RoIs": sunet.get_config(config).MODEL.ROI_HEADS.BATCH_SIZE_PER_IMAGE}
             | {"peer": f"{peer[0]:.2f}", "tuned peer": f"{tuned[0]:.2f}"}
             | {"ours": f"{ours[0]:.2f} ({peer[0] / ours[0]:.1f}×, {tuned[0] / ours[0]:.1f}×)"}
+            | {"our floor": f"{ours[2]:.2f}"}
             | {"peak MB: peer, ours": f"{peer[1]:.0f}, {ours[1]:.0f}"}
         )
     show("Seconds per training step (and speed against the peer, the tuned peer)", rows)
 
 
-def _time_step(side: str, config: str, setup: Setup) -> tuple[float, float]:
+def _time_step(side: str, config: str, setup: Setup) -> tuple[float, float, float]:
     settings = SAME_INPUT | {
         "DATASETS.TRAIN": [str(setup.data / "kitti" / "train")],
         "OUTPUT_DIR": setup.scratch / "run",
@@ -68,7 +72,13 @@ def _time_step(side: str, config: str, setup: Setup) -> tuple[float, float]:
     )
     with EventStorage():
         times = [seconds(step) for _ in range(5 + 6 * setup.repeats)]
-    return statistics.median(times[5:]), peak_megabytes()
+        peak = peak_megabytes()
+        with FlopCounterMode(display=False) as counter:
+            step()
+    floor = counter.get_total_flops() / flops_per_second(
+        choose_precision("auto", torch.device(cfg.MODEL.DEVICE))
+    )
+    return statistics.median(times[5:]), peak, floor
 
 
 def _our_step(cfg: Any) -> Callable[[], None]:

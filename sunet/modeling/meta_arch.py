@@ -16,6 +16,7 @@ from detectron2.utils.events import get_event_storage
 from torch import Tensor, nn
 
 from sunet.layers.conv import fold_frozen_norms
+from sunet.layers.group_norm import make_group_norms_repeatable
 from sunet.modeling.evidence import DetectorThresholds, Evidence
 from sunet.modeling.fusion import FUSION_REGISTRY, Fusion
 from sunet.modeling.heads.instance import adapt_to_fast_path, mask_logits, score_proposals
@@ -62,6 +63,7 @@ class PanopticRCNN(GeneralizedRCNN):
         self.precision_setting = precision
         adapt_to_fast_path(self.proposal_generator, self.roi_heads)
         fold_frozen_norms(self)
+        make_group_norms_repeatable(self)
         nn.Module.to(self, memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     @classmethod

@@ -9,6 +9,7 @@ from torch.testing import assert_close
 from sunet.layers import deform_conv
 from sunet.layers.attention import CBAM, SqueezeExcitation
 from sunet.layers.conv import FoldingConv2d, bake_norms, fold_frozen_norms
+from sunet.layers.group_norm import RepeatableGroupNorm
 from sunet.layers.norm_act import SeparableConv
 from sunet.layers.pixel_relation import PixelRelationBlock
 from sunet.layers.recompute import recomputed
@@ -138,3 +139,16 @@ def test_depthwise_gradients(size, stride, dilation, dtype, tolerance):
     assert_same_with_gradients(
         conv(x.to(dtype)).double(), exact, [x, conv.weight, conv.bias], tolerance
     )
+
+
+def test_group_norm_is_the_same_on_any_number_of_threads():
+    x, threads = (
+        torch.randn(1, 64, 60, 90).contiguous(memory_format=torch.channels_last),
+        torch.get_num_threads(),
+    )
+    results = []
+    for count in (1, 3, threads):
+        torch.set_num_threads(count)
+        results.append(RepeatableGroupNorm(32, 64)(x))
+    assert torch.equal(results[0], results[1])
+    assert_close(results[0], torch.nn.GroupNorm(32, 64)(x))
