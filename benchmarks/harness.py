@@ -31,11 +31,12 @@ class Setup:
 def isolated(function: Callable[..., Any], *arguments: Any) -> Any:
     """Call in a new process, which has its own allocator settings and its own peak memory."""
     context = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(1, context, _hush) as pool:
+    with ProcessPoolExecutor(1, context, _prepare) as pool:
         return pool.submit(function, *arguments).result()
 
 
-def _hush() -> None:
+def _prepare() -> None:
+    multiprocessing.set_start_method(None, force=True)  # the default, as in a command
     warnings.simplefilter("ignore")
     logging.disable()
 

@@ -109,7 +109,6 @@ def _time_open(side: str, truth: Path, setup: Setup) -> dict[str, str]:
     own = seconds(lambda: opened.append(open_dataset(str(truth), ReadOptions(images=pictures))))
     row = {"seconds": f"{own:.1f}", "peak MB": f"{megabytes():.0f}"}
 
-    multiprocessing.set_start_method("fork", force=True)  # the default of a command on Linux
     cfg = sunet.get_config("sunet_R50_finetune", ["SEED", 0, "DATALOADER.NUM_WORKERS", 2])
     batches = train_batches(cfg, opened, opened[0].labels)
     for _ in itertools.islice(batches, 200):

@@ -79,7 +79,6 @@ def add_sunet_config(cfg: CfgNode) -> None:
     node.INPUT = CfgNode()
     node.INPUT.MAX_SIDE = 0  # larger pictures are scaled down before all else; 0 for no limit
     node.INPUT.SCALE_RANGE = []  # [low, high]: scale at random, then crop to the size before
-    node.INPUT.PASTED_OBJECTS = 0  # copied into each training image, all thing classes equally
     node.INPUT.TTA_SCALES = [0.75, 1.0, 1.25, 1.5]  # used if TEST.AUG.MIN_SIZES is empty
 
     # What a data set's files cannot say; the commands' --stuff, --images and --val-images.

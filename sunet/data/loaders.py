@@ -18,7 +18,6 @@ from detectron2.data.samplers import InferenceSampler, RepeatFactorTrainingSampl
 from detectron2.utils import comm
 
 from sunet.config import config_for_set
-from sunet.data.copy_paste import CopyPaste
 from sunet.data.mapper import PanopticMapper
 from sunet.data.records import Dataset
 from sunet.data.statistics import objects_per_image
@@ -41,13 +40,7 @@ def train_batches(
         )
     configs = [config_for_set(cfg, dataset.name, dataset.kind) for dataset in datasets]
     mappers = [
-        PanopticMapper(
-            own,
-            True,
-            labels=dataset.labels,
-            model_labels=model_labels,
-            copy_paste=_copy_paste(own, dataset),
-        )
+        PanopticMapper(own, True, labels=dataset.labels, model_labels=model_labels)
         for own, dataset in zip(configs, datasets)
     ]
     repeats = torch.cat(
@@ -82,13 +75,6 @@ class EvaluationBatches:
 
     def __iter__(self) -> Iterator[Batch]:
         return _load(self.cfg, self.samples, self.draws)
-
-
-def _copy_paste(cfg: CfgNode, dataset: Dataset) -> CopyPaste | None:
-    if not (count := cfg.SUNET.INPUT.PASTED_OBJECTS):
-        return None
-    own = np.median([min(record["height"], record["width"]) for record in dataset.records])
-    return CopyPaste(dataset, count, short_side=float(np.mean(cfg.INPUT.MIN_SIZE_TRAIN) or own))
 
 
 def _sampler(

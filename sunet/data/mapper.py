@@ -11,7 +11,6 @@ from detectron2.data import transforms as T
 from detectron2.structures import Boxes, Instances
 
 from sunet.data.augmentation import build_augmentations
-from sunet.data.copy_paste import CopyPaste
 from sunet.data.masks import SegmentMasks
 from sunet.data.records import Record, read_record_picture, read_truth
 from sunet.formats import ids_to_rgb, rgb_to_ids
@@ -49,7 +48,6 @@ class PanopticMapper(DatasetMapper):
         model_labels: LabelSpace | None = None,
         ignore_value: int = -1,
         keep_picture: bool = False,
-        copy_paste: CopyPaste | None = None,
     ) -> None:
         super().__init__(is_train, augmentations=augmentations, image_format=image_format)
         self.labels = labels or LabelSpace([])
@@ -58,7 +56,6 @@ class PanopticMapper(DatasetMapper):
         self.num_stuff = len(model_labels.stuff)
         self.ignore_value = ignore_value
         self.keep_picture = keep_picture
-        self.copy_paste = copy_paste
 
     @classmethod
     def from_config(cls, cfg: CfgNode, is_train: bool = True) -> dict[str, Any]:
@@ -81,11 +78,6 @@ class PanopticMapper(DatasetMapper):
         pixels, ids = augmented.image, rgb_to_ids(np.ascontiguousarray(augmented.sem_seg))
         channels = truth.channels(self.channels)
         objects = [s.id for s in truth.segments if s.isthing and not s.iscrowd]
-        if self.copy_paste:
-            pixels = pixels.copy()
-            pasted = self.copy_paste(pixels, ids, first_id=max(channels, default=0) + 1)
-            channels |= {id: self.channels[category] for id, category in pasted.items()}
-            objects += pasted
         image = to_network_image(pixels, self.image_format)
         return {**record, "image": image, **self._targets(ids, channels, objects)}
 

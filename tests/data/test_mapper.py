@@ -90,29 +90,3 @@ def test_the_held_out_share_ignores_the_order_of_the_files():
     records = [{"name": str(n)} for n in range(50)]
     rest, held_out = split_records(records, 5)
     assert len(rest) == 45 and split_records(records[::-1], 5)[1] == held_out[::-1]
-
-
-def test_pasted_objects_bring_their_pixels_and_their_labels(tmp_path):
-    """One image has the only bus, whose pixels alone are red."""
-
-    def one_bus(content):
-        content["categories"].append({"id": 4, "name": "bus", "isthing": 1})
-        content["annotations"][0]["segments_info"][2]["category_id"] = 4
-        for image in content["images"]:
-            image["file_name"] = image["file_name"].replace("jpg", "png")
-
-    path = write_panoptic(tmp_path, 6, one_bus)
-    for n in range(6):
-        save_ids(tmp_path / "set" / f"{n}.png", 255 * (street_ids() == 300) * (n == 0))
-    dataset, _ = read_all(path)
-    settings = {"SEED": 0, "INPUT.MIN_SIZE_TRAIN": (96, 96), "SUNET.INPUT.PASTED_OBJECTS": 3}
-    batches = train_batches(
-        sunet.get_config("sunet_R50_finetune", pairs(settings)), [dataset], dataset.labels
-    )
-    buses = 0
-    for sample in (s for batch in itertools.islice(batches, 12) for s in batch):
-        instances, is_bus = sample["instances"], sample["sem_seg"] == dataset.labels.channel[4]
-        assert ((sample["image"][0] > 127) == is_bus).float().mean() > 0.99
-        assert torch.equal(instances.gt_masks.tensor[instances.gt_classes == 1].any(0), is_bus)
-        buses += int(instances.gt_classes.sum())
-    assert 25 < buses < 55  # 4 without pasting, and half of the 72 pasted objects
