@@ -99,7 +99,7 @@ def _model(add: Callable[..., Any]) -> None:
 
 def _inference(add: Callable[..., Any]) -> None:
     add("--tta", action="store_true", help="average over flips and scales: slower, often better")
-    add("--compile", action="store_true", help="torch.compile: slow to start, then faster")
+    add("--compile", action="store_true", help="use torch.compile; see docs/speed.md")
 
 
 def _data(add: Callable[..., Any]) -> None:

@@ -22,7 +22,7 @@ def run_command(command: Callable[[Namespace], None], args: Namespace, rank: int
     keep_freed_memory()
     stream = sys.stderr if getattr(args, "json", False) else sys.stdout
     with warnings.catch_warnings(), log_to_terminal(stream, rank), plain_errors():
-        warnings.filterwarnings("ignore", "torch.meshgrid")  # raised inside Detectron2
+        warnings.filterwarnings("ignore", "torch.meshgrid|TypedStorage")  # raised inside Detectron2
         warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # we have our own limit
         command(args)
 

@@ -35,7 +35,7 @@ ERROR_COLORS = {
     "outline": (255, 200, 0),
 }
 MOST_CONFUSED = 15
-PANEL_SIDE = 720
+PANEL_SIDE = 520
 
 
 def write_report(

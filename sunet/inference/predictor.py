@@ -78,7 +78,7 @@ class Predictor:
         config: a config name or file, for weights from elsewhere.
         reuse_memory: make the C allocator of the whole process keep freed memory. That is much
             faster on a CPU, but the process never shrinks again.
-        compile: use `torch.compile`, which takes a minute and pays off over many pictures.
+        compile: use `torch.compile`, which is slow to start and gains little on a CPU.
     """
 
     def __init__(
