@@ -21,6 +21,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import sunet
 from benchmarks.harness import Setup, flops_per_second, isolated, peak_megabytes, seconds, show
 from benchmarks.peer import peer_config, prepare_peer
+from sunet.config import as_overrides
 from sunet.data.augmentation import build_augmentations
 from sunet.data.catalog import open_dataset
 from sunet.data.records import read_truth
@@ -65,7 +66,7 @@ def _time_step(side: str, config: str, setup: Setup) -> tuple[float, float, floa
         "DATASETS.TRAIN": [str(setup.data / "kitti" / "train")],
         "OUTPUT_DIR": setup.scratch / "run",
     }
-    cfg = sunet.get_config(config, [item for pair in settings.items() for item in pair])
+    cfg = sunet.get_config(config, as_overrides(settings))
     seed_all_rng(0)
     step = (
         _our_step(cfg) if side == "ours" else _peer_step(cfg, side == "tuned peer", setup.scratch)

@@ -1,6 +1,6 @@
 """Config keys, all under `SUNET`, and the shipped config files."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from os import PathLike
 from pathlib import Path
 from typing import IO, Any
@@ -130,6 +130,11 @@ def apply_overrides(cfg: CfgNode, overrides: Sequence[Any]) -> None:
         _set(cfg, key, value)
         if key != "SUNET.DATA.PER_SET":  # what the user sets holds for every data set
             cfg.SUNET.DATA.PER_SET = [entry for entry in cfg.SUNET.DATA.PER_SET if entry[1] != key]
+
+
+def as_overrides(values: Mapping[str, Any]) -> list[Any]:
+    """{KEY: VALUE} -> [KEY, VALUE, ...]"""
+    return [item for pair in values.items() for item in pair]
 
 
 def config_for_set(cfg: CfgNode, *names: str) -> CfgNode:

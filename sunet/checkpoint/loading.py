@@ -9,7 +9,7 @@ from torch import nn
 
 from sunet.checkpoint.conventions import CAFFE, TORCHVISION, Convention
 from sunet.checkpoint.weights import BOTTOM_UP, Weights, read_weights
-from sunet.config import apply_overrides
+from sunet.config import apply_overrides, as_overrides
 from sunet.errors import InputError, name_some
 
 logger = logging.getLogger(__name__)
@@ -67,7 +67,7 @@ def match_convention(
         return
     settings = ", ".join(f"{key} {value}" for key, value in differences.items())
     if adopt and current in (CAFFE, TORCHVISION) and not differences.keys() & user_keys:
-        apply_overrides(cfg, [item for pair in differences.items() for item in pair])
+        apply_overrides(cfg, as_overrides(differences))
         logger.warning(f"To match {weights.source}, using {settings}")
     elif weights.convention:
         raise InputError(f"{weights.source}: these weights need {settings}, but the config differs")

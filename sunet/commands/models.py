@@ -11,7 +11,7 @@ from detectron2.utils import comm
 
 from sunet.checkpoint.weights import read_weights
 from sunet.commands import DEFAULT_CONFIG, plain_errors, read_options, run_command
-from sunet.config import apply_overrides, get_config
+from sunet.config import apply_overrides, as_overrides, get_config
 from sunet.data.checks import open_labelled
 from sunet.data.splits import open_test_sets
 from sunet.demo.run import run_demo
@@ -112,4 +112,4 @@ def train_net(args: Namespace) -> None:
 
 def _model_overrides(args: Namespace) -> list[Any]:
     switches = {"TEST.AUG.ENABLED": args.tta, "SUNET.COMPILE": args.compile}
-    return args.overrides + [item for key, on in switches.items() if on for item in (key, True)]
+    return args.overrides + as_overrides({key: on for key, on in switches.items() if on})

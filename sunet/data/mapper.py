@@ -16,7 +16,7 @@ from sunet.data.records import Record, read_record_picture, read_truth
 from sunet.formats import ids_to_rgb, rgb_to_ids
 from sunet.joint_labels import find_channels
 from sunet.labels import LabelSpace
-from sunet.segments import Runs
+from sunet.segments import Panoptic, Runs
 
 
 def to_network_image(picture: np.ndarray, image_format: str) -> torch.Tensor:
@@ -75,11 +75,9 @@ class PanopticMapper(DatasetMapper):
         # All targets come from one transformed id map, so they cannot drift apart.
         augmented = T.AugInput(picture, sem_seg=ids_to_rgb(truth.ids))
         self.augmentations(augmented)
-        pixels, ids = augmented.image, rgb_to_ids(np.ascontiguousarray(augmented.sem_seg))
-        channels = truth.channels(self.channels)
-        objects = [s.id for s in truth.segments if s.isthing and not s.iscrowd]
-        image = to_network_image(pixels, self.image_format)
-        return {**record, "image": image, **self._targets(ids, channels, objects)}
+        image = to_network_image(augmented.image, self.image_format)
+        ids = rgb_to_ids(np.ascontiguousarray(augmented.sem_seg))
+        return {**record, "image": image, **self._targets(truth, ids)}
 
     def network_input(self, picture: np.ndarray) -> dict[str, Any]:
         """(H, W, 3) RGB -> the model's input for inference."""
@@ -89,13 +87,11 @@ class PanopticMapper(DatasetMapper):
         sample = {"image": image, "height": picture.shape[0], "width": picture.shape[1]}
         return sample | ({"picture": picture} if self.keep_picture else {})
 
-    def _targets(
-        self, ids: np.ndarray, channel_of: dict[int, int], objects: list[int]
-    ) -> dict[str, Any]:
-        """From (H, W) ids, the semantic channel of each, and those that are instances."""
-        runs = Runs(ids)
+    def _targets(self, truth: Panoptic, ids: np.ndarray) -> dict[str, Any]:
+        """From the labels and their transformed (H, W) ids."""
+        runs, channel_of = Runs(ids), truth.channels(self.channels)
         channels = np.array([channel_of.get(id, self.ignore_value) for id in runs.ids.tolist()])
-        visible = np.isin(runs.ids, objects)
+        visible = np.isin(runs.ids, [s.id for s in truth.segments if s.isthing and not s.iscrowd])
         instances = Instances(ids.shape)
         instances.gt_boxes = Boxes(torch.from_numpy(runs.boxes[visible]))
         instances.gt_classes = torch.from_numpy(channels[visible] - self.num_stuff)

@@ -11,6 +11,7 @@ from detectron2.structures import Boxes
 from torch import Tensor, nn
 
 from sunet.checkpoint.weights import describe_model
+from sunet.config import as_overrides
 from sunet.errors import InputError
 from sunet.formats import replacing
 from sunet.inference.networks import TorchNetwork
@@ -71,9 +72,7 @@ def export_onnx(checkpoint: str, out: Path, config: str | None, overrides: list[
         "SUNET.PRECISION": "fp32",
         "MODEL.PROPOSAL_GENERATOR.NAME": "RPN",
     }
-    model = TrainedModel.load(
-        checkpoint, config, [*overrides, *(x for p in portable.items() for x in p)]
-    )
+    model = TrainedModel.load(checkpoint, config, [*overrides, *as_overrides(portable)])
     assert isinstance(model.network, TorchNetwork)
     inner = ["candidate_boxes", "class_logits", *pyramid_names(model.cfg)]
     graph = onnx.load_from_string(_trace(_Graph(model.network), inner))
