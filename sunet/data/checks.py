@@ -44,6 +44,8 @@ def open_labelled(name: str, options: ReadOptions, *, needs_pictures: bool = Tru
 
 def check_stuff_names(datasets: list[Dataset], options: ReadOptions) -> None:
     """A misspelt name would quietly turn a stuff class into a thing."""
+    if any(dataset.problems for dataset in datasets):
+        return  # the class may be in a file that could not be read, which is told instead
     spaces = [dataset.labels for dataset in datasets] + ([options.known] if options.known else [])
     stuff = {name_key(category.name) for labels in spaces for category in labels.stuff}
     if unknown := [name for name in options.stuff or () if name_key(name) not in stuff]:

@@ -229,3 +229,9 @@ def test_polygons_without_pixels_are_reported(tmp_path, attempt):
     shapes = [[[]], [[1, 2, 30, 40]], [[0.1, 0.1, 0.9, 0.1, 0.5, 0.8]]]
     write_instances(tmp_path, [{"category_id": 1, "segmentation": shape} for shape in shapes])
     assert "3 problems" in attempt("check", tmp_path, "--stuff", "road").error
+
+
+def test_a_damaged_file_is_named_even_if_it_alone_has_the_stuff_class(tmp_path, attempt):
+    write_labelme(tmp_path, [{"label": "road", "points": rectangle(0, 0, math.nan, 9)}])
+    assert "a.json" in attempt("check", tmp_path, "--stuff", "road").out
+    assert "a.json" in attempt("train", tmp_path, "--stuff", "road", "--out", tmp_path / "o").error
