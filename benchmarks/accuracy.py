@@ -20,13 +20,35 @@ PLAIN_PYRAMID = {"MODEL.BACKBONE.NAME": "build_resnet_fpn_backbone"}
 PANOPTIC_FPN = PLAIN_PYRAMID | {
     "SUNET.MERGED_THINGS": True,
     "SUNET.FUSION.NAME": "HeuristicMerge",
-    "MODEL.PANOPTIC_FPN.COMBINE.INSTANCES_CONFIDENCE_THRESH": 0.5,
     "MODEL.PANOPTIC_FPN.COMBINE.OVERLAP_THRESH": 0.5,
+}
+# The usual widths, sizes and losses with AdamW: what the default recipe has to improve on.
+PLAIN_RECIPE = {
+    "SUNET.AUTO": [],
+    "MODEL.WEIGHTS": "timm/resnet50.tv_in1k",
+    "MODEL.FPN.OUT_CHANNELS": 256,
+    "MODEL.ANCHOR_GENERATOR.SIZES": [[32], [64], [128], [256], [512]],
+    "MODEL.ROI_BOX_HEAD.FC_DIM": 1024,
+    "MODEL.ROI_BOX_HEAD.CLS_AGNOSTIC_BBOX_REG": False,
+    "MODEL.ROI_MASK_HEAD.CONV_DIM": 256,
+    "MODEL.ROI_MASK_HEAD.CLS_AGNOSTIC_MASK": False,
+    "MODEL.PANOPTIC_FPN.COMBINE.INSTANCES_CONFIDENCE_THRESH": 0.6,
+    "MODEL.PANOPTIC_FPN.COMBINE.STUFF_AREA_LIMIT": 512,
+    "SUNET.BLOCK.GAIN": False,
+    "SUNET.LOSS.DICE_WEIGHT": 0.0,
+    "SUNET.FUSION.MIN_EXPECTED_IOU": 0.0,
+    "SUNET.INPUT.OBJECT_CROPS": 0.0,
+    "SUNET.SOLVER.BACKBONE_LR_FACTOR": 0.133,
+    "SOLVER.BASE_LR": 0.0003,
+    "DATALOADER.SAMPLER_TRAIN": "TrainingSampler",
+    "INPUT.MIN_SIZE_TRAIN": [352, 560],
+    "INPUT.MIN_SIZE_TEST": 0,
 }
 VARIANTS: dict[str, tuple[str, dict[str, Any]]] = {
     "sunet": ("sunet_R50_finetune", {}),
     "without_modules": ("sunet_R50_finetune", PLAIN_PYRAMID),
     "panoptic_fpn": ("sunet_R50_finetune", PANOPTIC_FPN),
+    "plain_recipe": ("sunet_R50_finetune", PLAIN_RECIPE),
     "efficientps": ("efficientps_B1_finetune", {}),
     "efficientps_rvc": ("efficientps_B1_rvc", {}),
 }
@@ -60,19 +82,11 @@ def _train(variant: str, seed: int, args: argparse.Namespace) -> dict[str, Any]:
     report = out / "inference" / "report.json"
     if not report.exists():
         (config, changes), (train, val) = VARIANTS[variant], SPLITS[args.set]
-        command = [
-            sys.executable,
-            "-m",
-            "sunet",
-            "train",
-            args.data / train,
-            "--val",
-            args.data / val,
-        ]
-        command += ["--config", config, "--steps", args.steps, "--out", out, "--resume"]
-        command += [
-            x for pair in (PROTOCOL | changes | {"SEED": seed}).items() for x in ("--set", *pair)
-        ]
+        command = [sys.executable, "-m", "sunet", "train", args.data / train]
+        command += ["--val", args.data / val, "--config", config, "--steps", args.steps]
+        command += ["--out", out, "--resume"]
+        for key, value in (PROTOCOL | changes | {"SEED": seed}).items():
+            command += ["--set", key, value]
         threads = {"OMP_NUM_THREADS": str(max(core_count() // args.parallel, 1))}
         subprocess.run(
             list(map(str, command)), check=True, env=os.environ | threads, stdout=subprocess.DEVNULL

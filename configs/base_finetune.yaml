@@ -1,5 +1,9 @@
 # Our recipe for short runs on small data sets, to be laid over a model. It is from no paper.
 MODEL:
+  FPN:
+    OUT_CHANNELS: 128  # neck and heads have half the usual width, for speed
+  ANCHOR_GENERATOR:
+    SIZES: [[24], [48], [96], [192], [384]]
   RPN:
     BOUNDARY_THRESH: -1  # most large anchors cross the border of a small crop
     SMOOTH_L1_BETA: 0.0
@@ -8,22 +12,47 @@ MODEL:
   ROI_HEADS:
     BATCH_SIZE_PER_IMAGE: 128
   ROI_BOX_HEAD:
+    FC_DIM: 512
+    CLS_AGNOSTIC_BBOX_REG: True  # rare classes share what the common ones teach
     SMOOTH_L1_BETA: 0.0
+  ROI_MASK_HEAD:
+    CONV_DIM: 128
+    CLS_AGNOSTIC_MASK: True
   PANOPTIC_FPN:
     COMBINE:
+      INSTANCES_CONFIDENCE_THRESH: 0.3
       STUFF_AREA_LIMIT: 512
 SUNET:
+  AUTO:  # chosen when training starts, unless you set them; the values in this file stand in
+    - INPUT.MIN_SIZE_TRAIN
+    - INPUT.MIN_SIZE_TEST
+    - INPUT.CROP.SIZE
+    - MODEL.PANOPTIC_FPN.COMBINE.STUFF_AREA_LIMIT
+    - SOLVER.MAX_ITER
+    - MODEL.FPN.OUT_CHANNELS
+    - MODEL.ROI_BOX_HEAD.FC_DIM
+    - MODEL.ROI_MASK_HEAD.CONV_DIM
+    - SUNET.BLOCK.GAIN
+  BLOCK:
+    GAIN: True
+  LOSS:
+    DICE_WEIGHT: 1.0
+  FUSION:
+    MIN_EXPECTED_IOU: 0.45
   INPUT:
+    OBJECT_CROPS: 0.7
     SCALE_RANGE: []
     TTA_SCALES: [0.75, 1.0, 1.25, 1.5]
   SOLVER:
     OPTIMIZER: "AdamW"
-    BACKBONE_LR_FACTOR: 0.133
+    BACKBONE_LR_FACTOR: 0.15
 DATASETS:
   TRAIN: []
   TEST: []
 DATALOADER:
   FILTER_EMPTY_ANNOTATIONS: False
+  SAMPLER_TRAIN: "RepeatFactorTrainingSampler"
+  REPEAT_THRESHOLD: 0.3
 INPUT:
   MIN_SIZE_TRAIN: [352, 560]
   MIN_SIZE_TRAIN_SAMPLING: "range"
@@ -36,7 +65,7 @@ INPUT:
     SIZE: [352, 640]
 SOLVER:
   IMS_PER_BATCH: 2
-  BASE_LR: 0.0003
+  BASE_LR: 0.0007
   WEIGHT_DECAY: 0.05
   WEIGHT_DECAY_NORM: 0.0
   WEIGHT_DECAY_BIAS: 0.0

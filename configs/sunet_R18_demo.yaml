@@ -31,6 +31,7 @@ MODEL:
     COMBINE:
       STUFF_AREA_LIMIT: 32
 SUNET:
+  AUTO: []
   TOWER:
     DIMS: [64, 32]
     NORM: "GN"

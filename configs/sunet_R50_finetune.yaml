@@ -1,6 +1,7 @@
 # SUNet for small data sets, and the default of `sunet train`.
 _BASE_: ["sunet_R50_cityscapes.yaml", "base_finetune.yaml"]
 MODEL:
+  WEIGHTS: "timm/resnet50.a1_in1k"
   SEM_SEG_HEAD:
     NAME: "SemSegFPNHead"  # on short runs it learns faster than the paper's shared tower
     LOSS_WEIGHT: 1.0

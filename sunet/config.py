@@ -31,6 +31,7 @@ def add_sunet_config(cfg: CfgNode) -> None:
     node.BLOCK = CfgNode()
     node.BLOCK.TYPE = "pixel_relation"
     node.BLOCK.STAGES = ["res3", "res4"]
+    node.BLOCK.GAIN = False  # the pixel relation starts at zero, and learns its strength
 
     node.EFFICIENTNET = CfgNode()
     node.EFFICIENTNET.NAME = "tf_efficientnet_b5"  # in timm
@@ -67,6 +68,7 @@ def add_sunet_config(cfg: CfgNode) -> None:
     node.LOSS.PANOPTIC_WEIGHT = 0.5  # λp
     node.LOSS.ROI_WEIGHT = 0.0
     node.LOSS.HARDEST_FRACTION = 1.0  # L_sem averages this share of the pixels, the worst ones
+    node.LOSS.DICE_WEIGHT = 0.0  # of the Dice loss within L_sem, where each class counts alike
 
     # Thresholds on score, overlap and stuff area are Detectron2's MODEL.PANOPTIC_FPN.COMBINE.*.
     node.FUSION = CfgNode()
@@ -75,10 +77,13 @@ def add_sunet_config(cfg: CfgNode) -> None:
     # Share of the true instances that the panoptic head trains on; the rest teach it "unknown".
     # At 1.0 there is no unknown channel.
     node.FUSION.KEEP_FRACTION = 0.7
+    # Small segments become void if the semantic branch expects a lower IoU for them.
+    node.FUSION.MIN_EXPECTED_IOU = 0.0
 
     node.INPUT = CfgNode()
     node.INPUT.MAX_SIDE = 0  # larger pictures are scaled down before all else; 0 for no limit
     node.INPUT.SCALE_RANGE = []  # [low, high]: scale at random, then crop to the size before
+    node.INPUT.OBJECT_CROPS = 0.0  # share of the crops that are placed on an object
     node.INPUT.TTA_SCALES = [0.75, 1.0, 1.25, 1.5]  # used if TEST.AUG.MIN_SIZES is empty
 
     # What a data set's files cannot say; the commands' --stuff, --images and --val-images.
@@ -97,6 +102,8 @@ def add_sunet_config(cfg: CfgNode) -> None:
     node.SOLVER.BACKBONE_LR_FACTOR = 1.0  # for the pretrained network under the neck
     node.SOLVER.POLY_POWER = 0.9  # of SOLVER.LR_SCHEDULER_NAME "WarmupPolyLR"
 
+    # Keys that training chooses from its data and weights. Setting a key takes it off this list.
+    node.AUTO = []
     node.KEEP_CHECKPOINTS = 5  # how many periodic checkpoints stay on disk; 0 keeps all
     node.NEEDS_WEIGHTS = ""  # what MODEL.WEIGHTS must be, for a recipe that has no default
 
@@ -113,7 +120,7 @@ def get_config(name_or_file: str | PathLike, overrides: Sequence[Any] = ()) -> C
         raise InputError(f"{path}: cannot read {error.filename} ({error.strerror})") from None
     except RecursionError:
         raise InputError(f"{path}: its _BASE_ leads back to itself. Rename the file") from None
-    except (TypeError, AssertionError):
+    except (TypeError, AttributeError, AssertionError):
         content = None
     if not isinstance(content, dict):
         raise InputError(f"{path}: not a config; expected nested KEY: VALUE lines")
@@ -128,8 +135,15 @@ def apply_overrides(cfg: CfgNode, overrides: Sequence[Any]) -> None:
         raise InputError(f"config overrides come in KEY VALUE pairs, but got {list(overrides)}")
     for key, value in zip(overrides[::2], overrides[1::2]):
         _set(cfg, key, value)
+        cfg.SUNET.AUTO = [other for other in cfg.SUNET.AUTO if other != key]
         if key != "SUNET.DATA.PER_SET":  # what the user sets holds for every data set
             cfg.SUNET.DATA.PER_SET = [entry for entry in cfg.SUNET.DATA.PER_SET if entry[1] != key]
+
+
+def inherit_auto(cfg: CfgNode, trained: CfgNode) -> None:
+    """Give the `SUNET.AUTO` keys the values that a model was trained with."""
+    values = {key: v for key, v in _flatten(trained) if key in cfg.SUNET.AUTO}
+    apply_overrides(cfg, as_overrides(values))
 
 
 def as_overrides(values: Mapping[str, Any]) -> list[Any]:
@@ -175,6 +189,16 @@ def config_from_dict(values: dict[str, Any]) -> CfgNode:
 
 
 class _ConfigFile(CfgNode):
+    @classmethod
+    def load_yaml_with_base(cls, filename: str, allow_unsafe: bool = False) -> dict[str, Any]:
+        """What a file sets is no longer among the `SUNET.AUTO` keys of its bases."""
+        content = super().load_yaml_with_base(filename, allow_unsafe)
+        with cls._open_cfg(filename) as file:
+            own = dict(_flatten(yaml.safe_load(file)))
+        if "SUNET.AUTO" not in own and (inherited := dict(_flatten(content)).get("SUNET.AUTO")):
+            content["SUNET"]["AUTO"] = [key for key in inherited if key not in own]
+        return content
+
     @classmethod
     def _open_cfg(cls, filename: str) -> IO[bytes]:
         """Open as bytes, so that YAML's rules decide the encoding and not the locale."""

@@ -15,6 +15,7 @@ from sunet.data.records import ReadOptions, read_truth
 ROOT = Path(__file__).parent.parent
 
 SMALL_INPUT = {
+    "SEED": 0,
     "MODEL.WEIGHTS": "",
     "MODEL.DEVICE": "cpu",
     "DATALOADER.NUM_WORKERS": 0,

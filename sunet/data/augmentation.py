@@ -39,6 +39,23 @@ class ScaleAndCrop(T.Augmentation):
         return T.TransformList([_scaled(image, scale), T.CropTransform(left, top, width, height)])
 
 
+class ObjectCrop(T.RandomCrop):
+    """A random crop that, in `share` of the cases, holds the centre of the input's first box."""
+
+    def __init__(self, crop_type: str, crop_size: tuple[float, float], share: float) -> None:
+        super().__init__(crop_type, crop_size)
+        self.share = share
+
+    def get_transform(self, image: np.ndarray, boxes: np.ndarray | None) -> T.Transform:
+        if boxes is None or not len(boxes) or np.random.random() >= self.share:
+            return super().get_transform(image)
+        size = np.array(self.get_crop_size(image.shape[:2])[::-1])
+        # Between these two corners the crop holds the whole box, or as much of it as fits.
+        ends = np.clip([boxes[0, 2:] - size, boxes[0, :2]], 0, image.shape[1::-1] - size)
+        corner = np.random.uniform(ends.min(axis=0), ends.max(axis=0)).round().astype(int)
+        return T.CropTransform(*corner.tolist(), *size.tolist())
+
+
 def build_augmentations(cfg: CfgNode, is_train: bool) -> list[T.Augmentation]:
     """Detectron2's resize and flip. A crop comes after all resizing, so it sets the input size."""
     resize, *flip = detection_utils.build_augmentation(cfg, is_train)
@@ -48,7 +65,7 @@ def build_augmentations(cfg: CfgNode, is_train: bool) -> list[T.Augmentation]:
     if is_train and ours.SCALE_RANGE:
         steps.append(ScaleAndCrop(*ours.SCALE_RANGE))
     if is_train and cfg.INPUT.CROP.ENABLED:
-        steps.append(T.RandomCrop(cfg.INPUT.CROP.TYPE, cfg.INPUT.CROP.SIZE))
+        steps.append(ObjectCrop(cfg.INPUT.CROP.TYPE, cfg.INPUT.CROP.SIZE, ours.OBJECT_CROPS))
     return steps + flip
 
 

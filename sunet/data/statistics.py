@@ -1,10 +1,49 @@
 """What a data set contains."""
 
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
 from tqdm import tqdm
 
 from sunet.data.readers.coco_panoptic import listed_segments
 from sunet.data.records import Dataset, Record, read_truth
+from sunet.labels import LabelSpace
+from sunet.segments import Segment
 from sunet.system import map_in_threads
+
+SAMPLE = 200  # images of each data set that `typical_sizes` reads
+
+
+class TypicalSizes(NamedTuple):
+    """Medians in pixels, but for the area that one stuff segment in twenty falls short of."""
+
+    short_side: float
+    long_side: float
+    width_to_height: float
+    object_side: float  # the root of its area
+    small_stuff_area: int
+
+
+def typical_sizes(datasets: Sequence[Dataset]) -> TypicalSizes:
+    """From the labels of evenly spaced images."""
+
+    def measure(source: tuple[Record, LabelSpace]) -> tuple[tuple[int, ...], list[Segment]]:
+        truth = read_truth(*source)
+        return truth.ids.shape, [segment for segment in truth.segments if not segment.iscrowd]
+
+    sample = [(r, d.labels) for d in datasets for r in d.records[:: len(d.records) // SAMPLE + 1]]
+    shapes, images = zip(*map_in_threads(measure, sample))
+    things = [s.area for segments in images for s in segments if s.isthing]
+    stuff = [s.area for segments in images for s in segments if not s.isthing]
+    heights, widths = np.transpose(shapes)
+    return TypicalSizes(
+        float(np.median(np.minimum(heights, widths))),
+        float(np.median(np.maximum(heights, widths))),
+        float(np.median(widths / heights)),
+        float(np.sqrt(np.median(things or heights * widths))),
+        int(np.percentile(stuff or 0, 5, method="lower")),
+    )
 
 
 def objects_per_image(dataset: Dataset) -> list[list[int]]:

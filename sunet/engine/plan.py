@@ -14,6 +14,7 @@ from sunet.checkpoint.weights import Weights, read_weights
 from sunet.data.checks import check_before_training, refuse, without_things
 from sunet.data.records import Dataset
 from sunet.data.splits import open_test_sets, open_train_sets, set_aside_validation
+from sunet.engine.auto import choose_settings
 from sunet.engine.run_folder import RunFolder
 from sunet.errors import InputError
 from sunet.inference.trained_model import class_view, set_class_counts
@@ -62,6 +63,7 @@ def plan_run(cfg: CfgNode, resume: bool = False, user_keys: Collection[str] = ()
         match_convention(cfg, weights, user_keys, adopt=True)
     elif cfg.SUNET.NEEDS_WEIGHTS and "MODEL.WEIGHTS" not in user_keys:
         raise InputError(f"this config starts from {cfg.SUNET.NEEDS_WEIGHTS}: set MODEL.WEIGHTS")
+    choose_settings(cfg, train_sets, weights, user_keys)
     return Plan(cfg, train_sets, test_sets, labels, weights, resumes=checkpoint is not None)
 
 

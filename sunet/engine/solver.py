@@ -10,6 +10,7 @@ from detectron2.solver.build import maybe_add_gradient_clipping, reduce_param_gr
 from fvcore.common.param_scheduler import PolynomialDecayParamScheduler
 from torch import nn
 
+from sunet.config import apply_overrides
 from sunet.errors import InputError
 
 
@@ -77,7 +78,7 @@ def rescale_schedule(cfg: CfgNode, steps: int, user_keys: Collection[str]) -> No
     if "SOLVER.MAX_ITER" in user_keys and steps != settings.MAX_ITER:
         raise InputError(f"--steps is {steps} but SOLVER.MAX_ITER is {settings.MAX_ITER}; give one")
     ratio = steps / settings.MAX_ITER
-    settings.MAX_ITER = steps
+    apply_overrides(cfg, ["SOLVER.MAX_ITER", steps])
     if "SOLVER.STEPS" not in user_keys:
         decays = {round(step * ratio) for step in settings.STEPS}
         settings.STEPS = tuple(sorted(step for step in decays if 0 < step < steps))

@@ -12,7 +12,7 @@ from detectron2.config import CfgNode
 
 from sunet.checkpoint.loading import load_exactly, match_convention
 from sunet.checkpoint.weights import Weights, read_weights
-from sunet.config import apply_overrides, config_for_set, get_config
+from sunet.config import apply_overrides, config_for_set, get_config, inherit_auto
 from sunet.data.catalog import open_dataset
 from sunet.data.records import Dataset
 from sunet.data.splits import read_options
@@ -83,6 +83,8 @@ class TrainedModel:
     ) -> "TrainedModel":
         check_device(cfg.MODEL.DEVICE)
         cfg = cfg.clone()
+        if weights.config:
+            inherit_auto(cfg, weights.config)
         labels = weights.labels or _labels_of_training_sets(cfg, weights)
         set_class_counts(cfg, labels)
         match_convention(cfg, weights, user_keys, adopt=weights.config is not None)

@@ -30,6 +30,27 @@ def semantic_loss(logits: SemanticLogits, labels: Tensor, hardest_fraction: floa
     return losses.sum() / (labels >= 0).count_nonzero().clamp(min=1)
 
 
+def dice_loss(logits: SemanticLogits, labels: Tensor) -> Tensor:
+    """1 − the soft Dice overlap, averaged over the classes in the (H, W) labels.
+
+    A pole counts as much as the road, as it does in PQ. It is taken on the logits' own grid,
+    against each class's share of a cell's labelled pixels.
+    """
+    classes, height, width = logits.values.shape
+    rows, columns = (
+        torch.arange(side, device=labels.device) // logits.stride for side in labels.shape
+    )
+    slots = (rows[:, None] * width + columns) * (classes + 1) + labels + 1
+    counts = slots.flatten().bincount(minlength=height * width * (classes + 1))
+    truth = counts.view(-1, classes + 1)[:, 1:].float()  # (h·w, C) pixels
+    probabilities = logits.values.flatten(1).T.softmax(dim=1)
+    shared, true = (probabilities * truth).sum(dim=0), truth.sum(dim=0)
+    predicted = truth.sum(dim=1) @ probabilities
+    present = true > 0
+    missed = 1 - 2 * shared / (true + predicted).clamp(min=1)
+    return (missed * present).sum() / present.count_nonzero().clamp(min=1)
+
+
 def roi_loss(logits: SemanticLogits, labels: Tensor, boxes: Boxes) -> Tensor:
     """UPSNet's RoI loss: cross-entropy on a 28×28 grid in each true box, whatever its size."""
     corners = boxes.tensor

@@ -20,7 +20,7 @@ from sunet.layers.group_norm import make_group_norms_repeatable
 from sunet.modeling.evidence import DetectorThresholds, Evidence
 from sunet.modeling.fusion import FUSION_REGISTRY, Fusion
 from sunet.modeling.heads.instance import adapt_to_fast_path, mask_logits, score_proposals
-from sunet.modeling.losses import roi_loss, semantic_loss
+from sunet.modeling.losses import dice_loss, roi_loss, semantic_loss
 from sunet.modeling.semantic_logits import SemanticLogits
 from sunet.runtime import PRECISIONS, choose_precision
 
@@ -33,7 +33,8 @@ class PanopticRCNN(GeneralizedRCNN):
             as Detectron2's `SemSegFPNHead` does. Its channels are the stuff, then the things.
         num_stuff: how many of those channels are stuff.
         merged_things: the head has instead one channel for all things, and that one first.
-        instance_loss_weight, roi_loss_weight, hardest_fraction: see `SUNET.LOSS` in the config.
+        instance_loss_weight, roi_loss_weight, dice_loss_weight, hardest_fraction: see
+            `SUNET.LOSS` in the config.
         precision: of the dense layers; "auto", "bf16" or "fp32".
         rcnn_arguments: those of `GeneralizedRCNN`.
     """
@@ -48,6 +49,7 @@ class PanopticRCNN(GeneralizedRCNN):
         merged_things: bool = False,
         instance_loss_weight: float = 1.0,
         roi_loss_weight: float = 0.0,
+        dice_loss_weight: float = 0.0,
         hardest_fraction: float = 1.0,
         precision: str = "auto",
         **rcnn_arguments: Any,
@@ -59,6 +61,7 @@ class PanopticRCNN(GeneralizedRCNN):
         self.merged_things = merged_things
         self.instance_loss_weight = instance_loss_weight
         self.roi_loss_weight = roi_loss_weight
+        self.dice_loss_weight = dice_loss_weight
         self.hardest_fraction = hardest_fraction
         self.precision_setting = precision
         adapt_to_fast_path(self.proposal_generator, self.roi_heads)
@@ -78,6 +81,7 @@ class PanopticRCNN(GeneralizedRCNN):
             "merged_things": cfg.SUNET.MERGED_THINGS,
             "instance_loss_weight": cfg.SUNET.LOSS.INSTANCE_WEIGHT,
             "roi_loss_weight": cfg.SUNET.LOSS.ROI_WEIGHT,
+            "dice_loss_weight": cfg.SUNET.LOSS.DICE_WEIGHT,
             "hardest_fraction": cfg.SUNET.LOSS.HARDEST_FRACTION,
             "precision": cfg.SUNET.PRECISION,
         }
@@ -174,6 +178,9 @@ class PanopticRCNN(GeneralizedRCNN):
         weight = self.sem_seg_head.loss_weight
         dense = [semantic_loss(x, y, self.hardest_fraction) for x, y in zip(logits, labels)]
         losses = {"loss_sem_seg": weight * torch.stack(dense).mean()}
+        if self.dice_loss_weight:
+            overlaps = [dice_loss(x, y) for x, y in zip(logits, labels)]
+            losses["loss_sem_dice"] = weight * self.dice_loss_weight * torch.stack(overlaps).mean()
         if self.roi_loss_weight:
             in_boxes = [roi_loss(x, y, t.gt_boxes) for x, y, t in zip(logits, labels, truth)]
             losses["loss_sem_roi"] = weight * self.roi_loss_weight * torch.stack(in_boxes).mean()

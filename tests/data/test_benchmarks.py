@@ -248,7 +248,7 @@ def test_a_name_that_is_thing_here_and_stuff_there_stays_two_classes():
 
 
 def test_rvc_draws_coco_once_and_the_others_three_times(six, tmp_path):
-    settings = TINY | {"SEED": 0, "DATALOADER.FILTER_EMPTY_ANNOTATIONS": False}
+    settings = TINY | {"DATALOADER.FILTER_EMPTY_ANNOTATIONS": False}
     cfg = sunet.get_config("efficientps_B1_rvc", pairs(settings))
     datasets = [read_all(six["coco"])[0], read_all(write_panoptic(tmp_path))[0]]
     epoch = itertools.islice(
@@ -274,12 +274,20 @@ def test_one_model_trains_on_all_six_and_reports_in_each_sets_classes(six, tmp_p
         *flags(settings),
     )
     checkpoint = tmp_path / "model_final.pth"
-    assert Counter(c["isthing"] for c in torch.load(checkpoint)["labels"]) == {1: 109, 0: 77}
+    content = torch.load(checkpoint)
+    assert Counter(c["isthing"] for c in content["labels"]) == {1: 109, 0: 77}
+    # Four steps teach it nothing, so make it see sky, which each set numbers in its own way.
+    sky = [c["name"] for c in content["labels"] if not c["isthing"]].index("sky")
+    content["model"]["sem_seg_head.predictor.bias"][sky] = 1000
+    torch.save(content, checkpoint)
     for name in ("kitti", "vistas", "viper", "wilddash", "cityscapes"):
         run("eval", checkpoint, six[name], "--out", tmp_path / name)
         run("predict", checkpoint, six[name], "--out", tmp_path / name)
         predicted, predictions = read_all(tmp_path / name / "panoptic.json")
-        assert predicted.labels == read_all(six[name])[0].labels and predictions[0].segments
+        assert predicted.labels == read_all(six[name])[0].labels
+        assert [segment.name.split("--")[-1].lower() for segment in predictions[0].segments] == [
+            "sky"
+        ]
         scores = json.loads(
             run("score", six[name], tmp_path / name / "panoptic.json", "--json").out
         )

@@ -1,6 +1,7 @@
 """PB-ResNet (SUNet, figure 4): Detectron2's ResNet with a context block in each residual branch."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from detectron2.config import CfgNode
 from detectron2.layers import ShapeSpec
@@ -52,4 +53,7 @@ def build_pb_resnet_backbone(cfg: CfgNode, input_shape: ShapeSpec) -> ResNet:
     if kind not in BLOCKS:
         raise InputError(f"SUNET.BLOCK.TYPE is {kind!r}; use one of {', '.join(BLOCKS)}")
     resnet = build_resnet_backbone(cfg, input_shape)
-    return add_context_blocks(resnet, block=BLOCKS[kind], stages=cfg.SUNET.BLOCK.STAGES)
+    block = BLOCKS[kind]
+    if block is PixelRelationBlock:
+        block = partial(PixelRelationBlock, gain=cfg.SUNET.BLOCK.GAIN)
+    return add_context_blocks(resnet, block=block, stages=cfg.SUNET.BLOCK.STAGES)

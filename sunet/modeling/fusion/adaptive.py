@@ -54,4 +54,4 @@ class AdaptiveFusion(Fusion):
             fused = (F.sigmoid(a) + F.sigmoid(b)).mul_(a.add_(b))
             owners[window].masked_fill_(fused > best[window], 1 + semantic.num_stuff + index)
             best[window].clamp_(min=fused)
-        return self.number_segments(resize_labels(owners, size), things, semantic.num_stuff)
+        return self.number_segments(resize_labels(owners, size), things, semantic)

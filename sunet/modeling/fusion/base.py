@@ -19,6 +19,9 @@ from sunet.modeling.semantic_logits import SemanticLogits
 
 FUSION_REGISTRY = Registry("SUNET_FUSION")
 
+# As a share of the image. Above it, a doubtful label serves users better than a hole.
+LARGEST_DROPPED = 0.05
+
 PanopticOutput = tuple[Tensor, list[dict[str, Any]]]
 MaskHead = Callable[[list[Boxes], Tensor], Tensor]
 
@@ -30,6 +33,7 @@ class Fusion(nn.Module):
         score_threshold, nms_threshold, max_detections: choose the detections that take part.
         overlap_threshold: a mask is dropped if better ones cover more than this share of it.
         stuff_area_limit: stuff classes with fewer pixels, at the output size, become void.
+        min_expected_iou: so do small segments whose `expected_ious` are lower.
     """
 
     @configurable
@@ -39,6 +43,7 @@ class Fusion(nn.Module):
         score_threshold: float,
         overlap_threshold: float,
         stuff_area_limit: int,
+        min_expected_iou: float = 0.0,
         nms_threshold: float = 0.5,
         max_detections: int = 100,
     ) -> None:
@@ -46,6 +51,7 @@ class Fusion(nn.Module):
         self.score_threshold = score_threshold
         self.overlap_threshold = overlap_threshold
         self.stuff_area_limit = stuff_area_limit
+        self.min_expected_iou = min_expected_iou
         self.nms_threshold = nms_threshold
         self.max_detections = max_detections
 
@@ -56,6 +62,7 @@ class Fusion(nn.Module):
             "score_threshold": combine.INSTANCES_CONFIDENCE_THRESH,
             "overlap_threshold": combine.OVERLAP_THRESH,
             "stuff_area_limit": combine.STUFF_AREA_LIMIT,
+            "min_expected_iou": cfg.SUNET.FUSION.MIN_EXPECTED_IOU,
             "nms_threshold": cfg.MODEL.ROI_HEADS.NMS_THRESH_TEST,
             "max_detections": cfg.TEST.DETECTIONS_PER_IMAGE,
         }
@@ -89,11 +96,20 @@ class Fusion(nn.Module):
         return {}
 
     def number_segments(
-        self, owners: Tensor, things: Instances, num_stuff: int, areas: Tensor | None = None
+        self,
+        owners: Tensor,
+        things: Instances,
+        semantic: SemanticLogits,
+        areas: Tensor | None = None,
     ) -> PanopticOutput:
-        """(H, W) owners -> ids from 1, things first. Empty segments and small stuff get none."""
+        """(H, W) owners -> ids from 1, things first. Small stuff and doubtful segments get none."""
+        num_stuff = semantic.num_stuff
         count = 1 + num_stuff + len(things)
-        area = (owners.flatten().bincount(minlength=count) if areas is None else areas).tolist()
+        areas = owners.flatten().bincount(minlength=count) if areas is None else areas
+        if self.min_expected_iou:
+            likely = expected_ious(owners, things.pred_classes, semantic) >= self.min_expected_iou
+            areas = areas * (likely | (areas > LARGEST_DROPPED * owners.numel()))
+        area = areas.tolist()
         found = [
             (1 + num_stuff + index, {"isthing": True, "category_id": thing_class, "score": score})
             for index, (thing_class, score) in enumerate(
@@ -151,6 +167,26 @@ def prune(
         for index in members:
             taken[masks.windows[index]] = False
     return keep.nonzero()[:, 0].tolist()
+
+
+def expected_ious(owners: Tensor, thing_classes: Tensor, semantic: SemanticLogits) -> Tensor:
+    """(1 + S + N,) each owner's IoU with the truth, if the semantic probabilities are right.
+
+    A stuff class is one segment, so its probability elsewhere in the image counts against it.
+    An instance is judged on its own pixels. The (H, W) owners are sampled on the logits' grid.
+    """
+    rows, columns = (-(-side // semantic.stride) for side in semantic.size)
+    probabilities = semantic.values[:, :rows, :columns].softmax(dim=0).flatten(1)  # (C, cells)
+    cells = resize_labels(owners, (rows, columns)).flatten().long()
+    stuff = torch.arange(semantic.num_stuff, device=cells.device)
+    things = (thing_classes + semantic.num_stuff).clamp(max=len(probabilities) - 1)
+    channels = torch.cat([cells.new_zeros(1), stuff, things])
+
+    own = probabilities.gather(0, channels[cells][None])[0]
+    shared = own.new_zeros(len(channels)).index_add_(0, cells, own)
+    union = cells.bincount(minlength=len(channels)).float()
+    union[1 + stuff] += probabilities[: len(stuff)].sum(dim=1) - shared[1 + stuff]
+    return shared / union.clamp(min=1)
 
 
 def stuff_owners(labels: Tensor, num_stuff: int) -> Tensor:

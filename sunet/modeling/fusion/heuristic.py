@@ -19,4 +19,4 @@ class HeuristicMerge(Fusion):
         for index in reversed(prune(masks, [0] * len(masks), self.overlap_threshold, level=0.5)):
             owner = 1 + semantic.num_stuff + index
             owners[masks.windows[index]].masked_fill_(masks[index] > 0.5, owner)
-        return self.number_segments(owners, things, semantic.num_stuff)
+        return self.number_segments(owners, things, semantic)

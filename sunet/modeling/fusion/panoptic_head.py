@@ -76,7 +76,7 @@ class PanopticHead(Fusion):
         owners, areas = _class_vote(
             owners, resize_labels(semantic.labels, size), semantic, len(things)
         )
-        return self.number_segments(owners, things, semantic.num_stuff, areas)
+        return self.number_segments(owners, things, semantic, areas)
 
     def _compete(
         self, semantic: SemanticLogits, masks: BoxMasks, classes: list[int], survivors: list[int]
