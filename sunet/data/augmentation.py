@@ -40,7 +40,7 @@ class ScaleAndCrop(T.Augmentation):
 
 
 class ObjectCrop(T.RandomCrop):
-    """A random crop that, in `share` of the cases, holds the centre of the input's first box."""
+    """A random crop that, in `share` of the cases, is placed on the input's first box."""
 
     def __init__(self, crop_type: str, crop_size: tuple[float, float], share: float) -> None:
         super().__init__(crop_type, crop_size)

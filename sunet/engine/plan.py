@@ -85,7 +85,7 @@ def _open_data(cfg: CfgNode) -> tuple[list[Dataset], list[Dataset], LabelSpace]:
     }
     for dataset in test_sets:
         check_before_training(dataset, whole=True)
-        class_view(labels, dataset.labels, dataset.name)
+        class_view(labels, dataset, cfg.SUNET.MERGED_THINGS)
         if seen := sum(Path(r["file_name"]).absolute() in trained_on for r in dataset.records):
             logger.warning(f"{dataset.name}: {seen} of its pictures are also trained on")
     return train_sets, test_sets, labels

@@ -3,7 +3,6 @@
 import copy
 import logging
 from collections.abc import Collection, Sequence
-from dataclasses import replace
 from os import PathLike
 from typing import Any
 
@@ -96,8 +95,7 @@ class TrainedModel:
     def adapted_to(self, dataset: Dataset) -> "TrainedModel":
         """The same network in a data set's classes, with that set's input and fusion settings."""
         cfg = config_for_set(self.cfg, dataset.name, dataset.kind)
-        view = class_view(self.labels, dataset.labels, dataset.name)
-        view = view and replace(view, merged_things=cfg.SUNET.MERGED_THINGS)
+        view = class_view(self.labels, dataset, cfg.SUNET.MERGED_THINGS)
         return TrainedModel(self.network, cfg, dataset.labels, view)
 
     @torch.no_grad()
@@ -112,23 +110,24 @@ class TrainedModel:
         return evidence.decide(size, detail, self.fusion, self._detector)
 
 
-def class_view(model: LabelSpace, labels: LabelSpace, dataset_name: str) -> ClassView | None:
+def class_view(model: LabelSpace, dataset: Dataset, merged_things: bool) -> ClassView | None:
     """Report in a data set's classes, and never predict one that it lacks."""
+    labels = dataset.labels
     if labels == model:
         return None
     channels = find_channels(model, labels)
     unknown = [c.name for c in labels.categories if c.id not in channels and c != UNLABELLED]
     if not channels.keys() - {UNLABELLED.id}:
         raise InputError(
-            f"{dataset_name}: the model knows none of its classes ({name_some(unknown)}). "
+            f"{dataset.name}: the model knows none of its classes ({name_some(unknown)}). "
             f"It has {name_some(category.name for category in model.categories)}"
         )
     if unknown:
-        logger.warning(f"{dataset_name}: the model cannot predict {name_some(unknown)}")
+        logger.warning(f"{dataset.name}: the model cannot predict {name_some(unknown)}")
     first_thing = len(model.stuff)
     stuff = [channels.get(category.id, -1) for category in labels.stuff]
     things = [channels.get(c.id, first_thing - 1) - first_thing for c in labels.things]
-    return ClassView(stuff, things)
+    return ClassView(stuff, things, merged_things)
 
 
 def set_class_counts(cfg: CfgNode, labels: LabelSpace) -> None:

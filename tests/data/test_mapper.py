@@ -7,7 +7,7 @@ from detectron2.data import DatasetMapper
 from detectron2.structures import BitMasks
 
 import sunet
-from sunet.data.augmentation import ScaleAndCrop
+from sunet.data.augmentation import ObjectCrop, ScaleAndCrop
 from sunet.data.loaders import train_batches
 from sunet.data.mapper import PanopticMapper
 from sunet.data.records import split_records
@@ -54,6 +54,22 @@ def test_rvc_scaling_crops_to_the_pictures_own_size():
         for _ in range(60)
     }
     assert max(sizes) == (40, 60) and 20 <= min(sizes)[0] < 25
+
+
+@pytest.mark.parametrize("box", [[0, 0, 5, 5], [150, 40, 170, 60], [20, 90, 200, 100]])
+def test_an_object_crop_holds_as_much_of_the_object_as_fits(box):
+    np.random.seed(0)
+    picture = np.zeros((100, 200, 3), np.uint8)
+    picture[box[1] : box[3], box[0] : box[2]] = 1
+
+    def seen(share):
+        crop = ObjectCrop("absolute", (30, 50), share)
+        transforms = [crop.get_transform(picture, np.array([box])) for _ in range(30)]
+        assert {t.apply_image(picture).shape for t in transforms} == {(30, 50, 3)}
+        return {t.apply_image(picture)[..., 0].sum() for t in transforms}
+
+    assert seen(1) == {min(box[2] - box[0], 50) * (box[3] - box[1])}
+    assert 0 in seen(0)
 
 
 def test_the_stream_of_batches_depends_on_the_seed_alone(scenes):

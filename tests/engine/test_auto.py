@@ -65,7 +65,7 @@ def test_what_the_user_sets_is_kept_even_if_it_equals_the_stand_in(tmp_path):
     assert (cfg.INPUT.MIN_SIZE_TEST, cfg.SOLVER.MAX_ITER) == (448, 3000)
     assert cfg.INPUT.MIN_SIZE_TRAIN == (314, 538)
     assert planned(data, **{"INPUT.MIN_SIZE_TRAIN": (100, 200)}).INPUT.MIN_SIZE_TEST == 150
-    assert planned(data, "sunet_R50_coco").INPUT.MIN_SIZE_TEST == 800
+    assert planned(data, "sunet_R50_coco", **{"DATASETS.TEST": ()}).INPUT.MIN_SIZE_TEST == 800
 
 
 def test_widths_follow_the_starting_weights_and_evaluation_follows_training(tmp_path, run):

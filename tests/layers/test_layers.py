@@ -43,6 +43,15 @@ def test_pixel_relation_block_starts_uniform_and_still_learns():
     assert block.score.weight.grad.abs().sum() > 0
 
 
+def test_with_a_gain_the_block_starts_as_the_identity_and_can_become_the_papers():
+    block, x = PixelRelationBlock(6, gain=True), torch.randn(1, 6, 4, 5)
+    assert torch.equal(block(x), x)
+    block(x).square().sum().backward()
+    assert block.gain.grad.abs().min() > 0
+    torch.nn.init.ones_(block.gain)
+    assert_close(block(x), PixelRelationBlock(6)(x))
+
+
 def test_se_and_cbam_follow_their_papers():
     x, se, cbam = torch.randn(2, 32, 5, 6), SqueezeExcitation(32), CBAM(32)
 

@@ -16,6 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from sunet.data.masks import SegmentMasks
 from sunet.modeling.box_masks import BoxMasks
 from sunet.modeling.fusion import AdaptiveFusion, HeuristicMerge, PanopticHead
+from sunet.modeling.fusion.base import expected_ious
 from sunet.modeling.semantic_logits import SemanticLogits
 
 S, K, H, W = 4, 3, 58, 83
@@ -233,6 +234,44 @@ def test_semantic_logits_equal_their_dense_upsampling(stride):
     assert_close(semantic.best_thing[0], dense[S:].amax(0))
     for window in [(slice(0, size[0]), slice(0, size[1])), (slice(5, 8), slice(7, 13))]:
         assert_close(semantic.thing_in_window(1, window), dense[S + 1][window])
+
+
+@pytest.mark.parametrize("thing_channels", [K, 1])
+def test_expected_ious(thing_channels):
+    semantic, things = random_case(1, 2, thing_channels)
+    cells = torch.randint(1 + S + 2, (15, 21))
+    owners = nearest(cells, (60, 84))
+    p = semantic.values[:, :15, :21].softmax(0)
+    stuff = [
+        p[s][cells == 1 + s].sum() / ((cells == 1 + s).sum() + p[s][cells != 1 + s].sum())
+        for s in range(S)
+    ]
+    instances = [
+        p[S + k % thing_channels][cells == 1 + S + i].mean()
+        for i, k in enumerate(things.pred_classes)
+    ]
+    ours = expected_ious(owners, things.pred_classes, semantic)
+    assert_close(ours[1:], torch.stack(stuff + instances))
+
+
+@pytest.mark.parametrize("rule", [PanopticHead, AdaptiveFusion, HeuristicMerge])
+def test_only_small_and_doubtful_segments_become_void(rule):
+    values = torch.zeros(S + K, 32, 32)
+    values[0] = 0.1  # doubtful, but most of the image
+    values[1, :4, :4] = 0.2
+    values[2, 8:12, 8:12] = values[3, 20:24, 20:24] = 30
+    values[2:] -= 15
+    semantic, (_, things) = SemanticLogits(values, 4, (128, 128), S), random_case(0, 0)
+
+    def classes(least):
+        fusion = rule(
+            score_threshold=0.5, overlap_threshold=0.5, stuff_area_limit=0, min_expected_iou=least
+        )
+        ids, segments = fusion(semantic, things, (128, 128))
+        return [s["category_id"] for s in segments], bool(ids[0, 0])
+
+    assert classes(0) == ([0, 1, 2, 3], True)
+    assert classes(0.6) == ([0, 2, 3], False)
 
 
 def test_masks_for_ap_are_pasted_as_detectron2_pastes():

@@ -23,7 +23,7 @@ from sunet.modeling.backbones.efficientnet import EfficientNetEncoder
 from sunet.modeling.heads.deformable_semantic import DeformableSemanticHead
 from sunet.modeling.heads.efficientps_semantic import EfficientPSSemanticHead
 from sunet.modeling.heads.rpn import SparseRPN
-from sunet.modeling.losses import roi_loss, semantic_loss
+from sunet.modeling.losses import dice_loss, roi_loss, semantic_loss
 from sunet.modeling.semantic_logits import SemanticLogits
 from tests.support import TINY, pairs, training_sample
 
@@ -151,6 +151,18 @@ def test_semantic_loss(fraction):
     expected = sum(sorted(losses, reverse=True)[:count]) / count
     assert float(semantic_loss(logits, labels, fraction)) == pytest.approx(expected, rel=1e-5)
     assert semantic_loss(logits, torch.full_like(labels, -1), fraction) == 0
+
+
+def test_dice_loss_averages_over_the_classes_that_are_present():
+    logits, labels = random_semantic_case()
+    labels[labels == 2] = 0
+    pixels = F.interpolate(logits.values[None], scale_factor=4)[0, :, :30, :45].softmax(0)
+    overlaps = [
+        2 * pixels[k][labels == k].sum() / (pixels[k][labels >= 0].sum() + (labels == k).sum())
+        for k in (0, 1, 3, 4)
+    ]
+    assert_close(dice_loss(logits, labels), 1 - sum(overlaps) / 4)
+    assert dice_loss(logits, torch.full_like(labels, -1)) == 0
 
 
 def test_roi_loss():
