@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.harness import show
+from benchmarks.peer import USUAL_WIDTHS
 from sunet.system import core_count
 from sunet.text import format_score
 
@@ -23,14 +24,11 @@ PANOPTIC_FPN = PLAIN_PYRAMID | {
     "MODEL.PANOPTIC_FPN.COMBINE.OVERLAP_THRESH": 0.5,
 }
 # The usual widths, sizes and losses with AdamW: what the default recipe has to improve on.
-PLAIN_RECIPE = {
+PLAIN_RECIPE = USUAL_WIDTHS | {
     "SUNET.AUTO": [],
     "MODEL.WEIGHTS": "timm/resnet50.tv_in1k",
-    "MODEL.FPN.OUT_CHANNELS": 256,
     "MODEL.ANCHOR_GENERATOR.SIZES": [[32], [64], [128], [256], [512]],
-    "MODEL.ROI_BOX_HEAD.FC_DIM": 1024,
     "MODEL.ROI_BOX_HEAD.CLS_AGNOSTIC_BBOX_REG": False,
-    "MODEL.ROI_MASK_HEAD.CONV_DIM": 256,
     "MODEL.ROI_MASK_HEAD.CLS_AGNOSTIC_MASK": False,
     "MODEL.PANOPTIC_FPN.COMBINE.INSTANCES_CONFIDENCE_THRESH": 0.6,
     "MODEL.PANOPTIC_FPN.COMBINE.STUFF_AREA_LIMIT": 512,

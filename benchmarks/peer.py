@@ -14,6 +14,12 @@ from sunet.config import as_overrides
 from sunet.runtime import choose_precision, default_device
 from sunet.system import keep_freed_memory
 
+USUAL_WIDTHS = {
+    "MODEL.FPN.OUT_CHANNELS": 256,
+    "MODEL.ROI_BOX_HEAD.FC_DIM": 1024,
+    "MODEL.ROI_MASK_HEAD.CONV_DIM": 256,
+}
+
 
 def peer_config() -> CfgNode:
     """The model zoo's config with Cityscapes' classes and the ImageNet weights that ours use."""

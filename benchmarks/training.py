@@ -20,7 +20,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import sunet
 from benchmarks.harness import Setup, flops_per_second, isolated, peak_megabytes, seconds, show
-from benchmarks.peer import peer_config, prepare_peer
+from benchmarks.peer import USUAL_WIDTHS, peer_config, prepare_peer
 from sunet.config import as_overrides
 from sunet.data.augmentation import build_augmentations
 from sunet.data.catalog import open_dataset
@@ -30,7 +30,10 @@ from sunet.engine.trainer import Trainer
 from sunet.runtime import choose_precision
 from sunet.system import keep_freed_memory
 
-CONFIGS = ["sunet_R50_finetune", "sunet_R50_cityscapes"]
+CONFIGS: dict[str, dict[str, dict[str, int]]] = {
+    "sunet_R50_finetune": {"": {}, " at the peer's widths": USUAL_WIDTHS},
+    "sunet_R50_cityscapes": {"": {}},
+}
 SAME_INPUT = {
     "INPUT.MIN_SIZE_TRAIN": (352, 560),
     "INPUT.MIN_SIZE_TRAIN_SAMPLING": "range",
@@ -47,25 +50,32 @@ SAME_INPUT = {
 
 def run(setup: Setup) -> None:
     rows = []
-    for config in CONFIGS:
-        peer, tuned, ours = (
-            isolated(_time_step, side, config, setup) for side in ("peer", "tuned peer", "ours")
-        )
-        rows.append(
-            {"": config, "RoIs": sunet.get_config(config).MODEL.ROI_HEADS.BATCH_SIZE_PER_IMAGE}
-            | {"peer": f"{peer[0]:.2f}", "tuned peer": f"{tuned[0]:.2f}"}
-            | {"ours": f"{ours[0]:.2f} ({peer[0] / ours[0]:.1f}×, {tuned[0] / ours[0]:.1f}×)"}
-            | {"our floor": f"{ours[2]:.2f}"}
-            | {"peak MB: peer, ours": f"{peer[1]:.0f}, {ours[1]:.0f}"}
-        )
+    for config, variants in CONFIGS.items():
+        rois = sunet.get_config(config).MODEL.ROI_HEADS.BATCH_SIZE_PER_IMAGE
+        peer, tuned = (isolated(_time_step, s, config, {}, setup) for s in ("peer", "tuned peer"))
+        for name, changes in variants.items():
+            own, peak, floor = isolated(_time_step, "ours", config, changes, setup)
+            rows.append(
+                {"": config + name, "RoIs": rois}
+                | {"peer": f"{peer[0]:.2f}", "tuned peer": f"{tuned[0]:.2f}"}
+                | {"ours": f"{own:.2f} ({peer[0] / own:.1f}×, {tuned[0] / own:.1f}×)"}
+                | {"our floor": f"{floor:.2f}", "peak MB: peer, ours": f"{peer[1]:.0f}, {peak:.0f}"}
+            )
     show("Seconds per training step (and speed against the peer, the tuned peer)", rows)
 
 
-def _time_step(side: str, config: str, setup: Setup) -> tuple[float, float, float]:
-    settings = SAME_INPUT | {
-        "DATASETS.TRAIN": [str(setup.data / "kitti" / "train")],
-        "OUTPUT_DIR": setup.scratch / "run",
-    }
+def _time_step(
+    side: str, config: str, changes: dict[str, int], setup: Setup
+) -> tuple[float, float, float]:
+    """Seconds, peak megabytes, and the floor in seconds."""
+    settings = (
+        SAME_INPUT
+        | changes
+        | {
+            "DATASETS.TRAIN": [str(setup.data / "kitti" / "train")],
+            "OUTPUT_DIR": setup.scratch / "run",
+        }
+    )
     cfg = sunet.get_config(config, as_overrides(settings))
     seed_all_rng(0)
     step = (
