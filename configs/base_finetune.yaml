@@ -2,8 +2,6 @@
 MODEL:
   FPN:
     OUT_CHANNELS: 128  # neck and heads have half the usual width, for speed
-  ANCHOR_GENERATOR:
-    SIZES: [[24], [48], [96], [192], [384]]
   RPN:
     BOUNDARY_THRESH: -1  # most large anchors cross the border of a small crop
     SMOOTH_L1_BETA: 0.0

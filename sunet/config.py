@@ -103,7 +103,7 @@ def add_sunet_config(cfg: CfgNode) -> None:
     node.SOLVER.POLY_POWER = 0.9  # of SOLVER.LR_SCHEDULER_NAME "WarmupPolyLR"
 
     # Keys that training chooses from its data and weights. Setting a key takes it off this list.
-    node.AUTO = []
+    node.AUTO = ["SUNET.BLOCK.GAIN"]
     node.KEEP_CHECKPOINTS = 5  # how many periodic checkpoints stay on disk; 0 keeps all
     node.NEEDS_WEIGHTS = ""  # what MODEL.WEIGHTS must be, for a recipe that has no default
 
@@ -124,8 +124,10 @@ def get_config(name_or_file: str | PathLike, overrides: Sequence[Any] = ()) -> C
         content = None
     if not isinstance(content, dict):
         raise InputError(f"{path}: not a config; expected nested KEY: VALUE lines")
+    is_set = content.pop(_ConfigFile.IS_SET)
     for key, value in _flatten(content):
         _set(cfg, key, value, source=f"{path}: ")
+    cfg.SUNET.AUTO = [key for key in cfg.SUNET.AUTO if not is_set.get(key)]
     apply_overrides(cfg, overrides)
     return cfg
 
@@ -140,10 +142,13 @@ def apply_overrides(cfg: CfgNode, overrides: Sequence[Any]) -> None:
             cfg.SUNET.DATA.PER_SET = [entry for entry in cfg.SUNET.DATA.PER_SET if entry[1] != key]
 
 
-def inherit_auto(cfg: CfgNode, trained: CfgNode) -> None:
-    """Give the `SUNET.AUTO` keys the values that a model was trained with."""
-    values = {key: v for key, v in _flatten(trained) if key in cfg.SUNET.AUTO}
-    apply_overrides(cfg, as_overrides(values))
+def fill_auto(cfg: CfgNode, values: Mapping[str, Any]) -> dict[str, Any]:
+    """Take those of the values whose keys are in `SUNET.AUTO`, and return them."""
+    taken = {key: value for key, value in values.items() if key in cfg.SUNET.AUTO}
+    for key, value in taken.items():
+        _set(cfg, key, value)
+    cfg.SUNET.AUTO = [key for key in cfg.SUNET.AUTO if key not in taken]
+    return taken
 
 
 def as_overrides(values: Mapping[str, Any]) -> list[Any]:
@@ -189,15 +194,16 @@ def config_from_dict(values: dict[str, Any]) -> CfgNode:
 
 
 class _ConfigFile(CfgNode):
+    IS_SET = "_IS_SET_"
+
     @classmethod
     def load_yaml_with_base(cls, filename: str, allow_unsafe: bool = False) -> dict[str, Any]:
-        """What a file sets is no longer among the `SUNET.AUTO` keys of its bases."""
+        """Notes under `IS_SET` whether the last file to name a key set it or left it to AUTO."""
         content = super().load_yaml_with_base(filename, allow_unsafe)
         with cls._open_cfg(filename) as file:
             own = dict(_flatten(yaml.safe_load(file)))
-        if "SUNET.AUTO" not in own and (inherited := dict(_flatten(content)).get("SUNET.AUTO")):
-            content["SUNET"]["AUTO"] = [key for key in inherited if key not in own]
-        return content
+        is_set = dict.fromkeys(own, True) | dict.fromkeys(own.get("SUNET.AUTO", ()), False)
+        return content | {cls.IS_SET: content.get(cls.IS_SET, {}) | is_set}
 
     @classmethod
     def _open_cfg(cls, filename: str) -> IO[bytes]:

@@ -5,6 +5,8 @@ from detectron2.config import CfgNode
 from detectron2.data import detection_utils
 from detectron2.data import transforms as T
 
+from sunet.segments import Panoptic
+
 
 class LimitLongSide(T.Augmentation):
     def __init__(self, limit: int) -> None:
@@ -54,6 +56,16 @@ class ObjectCrop(T.RandomCrop):
         ends = np.clip([boxes[0, 2:] - size, boxes[0, :2]], 0, image.shape[1::-1] - size)
         corner = np.random.uniform(ends.min(axis=0), ends.max(axis=0)).round().astype(int)
         return T.CropTransform(*corner.tolist(), *size.tolist())
+
+
+def draw_object(truth: Panoptic) -> np.ndarray | None:
+    """The (1, 4) box of a random object, for `ObjectCrop`. Each class present is equally likely."""
+    objects = [s for s in truth.segments if s.isthing and not s.iscrowd]
+    if not objects:
+        return None
+    category = np.random.choice(sorted({s.category for s in objects}))
+    boxes = np.array([s.box for s in objects if s.category == category], dtype=np.float32)
+    return boxes[[np.random.randint(len(boxes))]]
 
 
 def build_augmentations(cfg: CfgNode, is_train: bool) -> list[T.Augmentation]:

@@ -10,7 +10,7 @@ from detectron2.data import DatasetMapper
 from detectron2.data import transforms as T
 from detectron2.structures import Boxes, Instances
 
-from sunet.data.augmentation import build_augmentations
+from sunet.data.augmentation import build_augmentations, draw_object
 from sunet.data.masks import SegmentMasks
 from sunet.data.records import Record, read_record_picture, read_truth
 from sunet.formats import ids_to_rgb, rgb_to_ids
@@ -73,7 +73,7 @@ class PanopticMapper(DatasetMapper):
         if not self.is_train:
             return {**record, **self.network_input(picture), "truth": truth}
         # All targets come from one transformed id map, so they cannot drift apart.
-        augmented = T.AugInput(picture, boxes=_draw_object(truth), sem_seg=ids_to_rgb(truth.ids))
+        augmented = T.AugInput(picture, boxes=draw_object(truth), sem_seg=ids_to_rgb(truth.ids))
         self.augmentations(augmented)
         image = to_network_image(augmented.image, self.image_format)
         ids = rgb_to_ids(np.ascontiguousarray(augmented.sem_seg))
@@ -99,13 +99,3 @@ class PanopticMapper(DatasetMapper):
             torch.from_numpy(ids), torch.from_numpy(runs.ids[visible])
         )
         return {"instances": instances, "sem_seg": torch.from_numpy(runs.paint(channels))}
-
-
-def _draw_object(truth: Panoptic) -> np.ndarray | None:
-    """The (1, 4) box of a random object, for `ObjectCrop`. Each class present is equally likely."""
-    objects = [s for s in truth.segments if s.isthing and not s.iscrowd]
-    if not objects:
-        return None
-    category = np.random.choice(sorted({s.category for s in objects}))
-    boxes = np.array([s.box for s in objects if s.category == category], dtype=np.float32)
-    return boxes[[np.random.randint(len(boxes))]]

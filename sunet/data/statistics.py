@@ -6,11 +6,17 @@ from typing import NamedTuple
 import numpy as np
 from tqdm import tqdm
 
-from sunet.data.readers.coco_panoptic import listed_segments
+from sunet.data.readers import coco_instances, coco_panoptic, labelme
 from sunet.data.records import Dataset, Record, read_truth
 from sunet.labels import LabelSpace
 from sunet.segments import Segment
 from sunet.system import map_in_threads
+
+LISTED_MEANINGS = {
+    "coco_panoptic": coco_panoptic.listed_meanings,
+    "coco_instances": coco_instances.listed_meanings,
+    "labelme": labelme.listed_meanings,
+}
 
 SAMPLE = 200  # images of each data set that `typical_sizes` reads
 
@@ -48,16 +54,16 @@ def typical_sizes(datasets: Sequence[Dataset]) -> TypicalSizes:
 
 def objects_per_image(dataset: Dataset) -> list[list[int]]:
     """The category ids of each image's things, crowds aside. Reads pixels only if it must."""
-
-    def from_json(record: Record) -> list[int]:
-        meanings = listed_segments(record, dataset.labels)[0].values()
-        return [m.category.id for m in meanings if m.category.isthing and not m.iscrowd]
+    labels = dataset.labels
 
     def from_pixels(record: Record) -> list[int]:
-        segments = read_truth(record, dataset.labels).segments
+        segments = read_truth(record, labels).segments
         return [s.category for s in segments if s.isthing and not s.iscrowd]
 
-    if dataset.layout == "coco_panoptic":
-        return [from_json(record) for record in dataset.records]
+    if listed := LISTED_MEANINGS.get(dataset.layout):
+        return [
+            [m.category.id for m in listed(record, labels) if m.category.isthing and not m.iscrowd]
+            for record in dataset.records
+        ]
     objects = map_in_threads(from_pixels, dataset.records)
     return list(tqdm(objects, "Reading labels", len(dataset.records), leave=False, disable=None))

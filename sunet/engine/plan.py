@@ -11,13 +11,14 @@ from detectron2.utils import comm
 
 from sunet.checkpoint.loading import match_convention
 from sunet.checkpoint.weights import Weights, read_weights
+from sunet.config import config_to_dict, fill_auto
 from sunet.data.checks import check_before_training, refuse, without_things
 from sunet.data.records import Dataset
 from sunet.data.splits import open_test_sets, open_train_sets, set_aside_validation
 from sunet.engine.auto import choose_settings
 from sunet.engine.run_folder import RunFolder
 from sunet.errors import InputError
-from sunet.inference.trained_model import class_view, set_class_counts
+from sunet.inference.classes import class_view, set_class_counts
 from sunet.joint_labels import join
 from sunet.labels import LabelSpace
 from sunet.runtime import check_device
@@ -51,11 +52,9 @@ def plan_run(cfg: CfgNode, resume: bool = False, user_keys: Collection[str] = ()
     set_class_counts(cfg, labels)
 
     if checkpoint and checkpoint.config:
-        if checkpoint.labels != labels:
-            raise InputError(f"{checkpoint.source}: cannot resume, since the classes have changed")
-        if checkpoint.config.SUNET.SOLVER.OPTIMIZER != cfg.SUNET.SOLVER.OPTIMIZER:
-            raise InputError(f"{checkpoint.source}: cannot resume with another optimiser")
+        _check_resumable(checkpoint, checkpoint.config, cfg, labels)
         cfg.SEED = checkpoint.config.SEED
+        fill_auto(cfg, config_to_dict(checkpoint.config))
     elif cfg.SEED < 0:
         cfg.SEED = comm.all_gather(secrets.randbelow(2**31))[0]
     weights = checkpoint or (read_weights(cfg.MODEL.WEIGHTS) if cfg.MODEL.WEIGHTS else None)
@@ -63,7 +62,7 @@ def plan_run(cfg: CfgNode, resume: bool = False, user_keys: Collection[str] = ()
         match_convention(cfg, weights, user_keys, adopt=True)
     elif cfg.SUNET.NEEDS_WEIGHTS and "MODEL.WEIGHTS" not in user_keys:
         raise InputError(f"this config starts from {cfg.SUNET.NEEDS_WEIGHTS}: set MODEL.WEIGHTS")
-    choose_settings(cfg, train_sets, weights, user_keys)
+    choose_settings(cfg, train_sets, weights)
     return Plan(cfg, train_sets, test_sets, labels, weights, resumes=checkpoint is not None)
 
 
@@ -91,6 +90,20 @@ def _open_data(cfg: CfgNode) -> tuple[list[Dataset], list[Dataset], LabelSpace]:
     return train_sets, test_sets, labels
 
 
+def _check_resumable(checkpoint: Weights, was: CfgNode, cfg: CfgNode, labels: LabelSpace) -> None:
+    refusal = f"{checkpoint.source}: cannot resume"
+    if checkpoint.labels != labels:
+        raise InputError(f"{refusal}, since the classes have changed")
+    if was.SUNET.SOLVER.OPTIMIZER != cfg.SUNET.SOLVER.OPTIMIZER:
+        raise InputError(f"{refusal} with another optimiser")
+    processes = checkpoint.trainer and checkpoint.trainer["processes"]
+    if cfg.SOLVER.REFERENCE_WORLD_SIZE and processes != comm.get_world_size():
+        raise InputError(
+            f"{refusal} on {comm.get_world_size()} processes: SOLVER.REFERENCE_WORLD_SIZE scaled "
+            f"its steps for {processes}. Use as many again"
+        )
+
+
 def _check_settings(cfg: CfgNode) -> None:
     check_device(cfg.MODEL.DEVICE)
     if not cfg.DATASETS.TRAIN:
@@ -114,3 +127,11 @@ def _check_settings(cfg: CfgNode) -> None:
         raise InputError(f"INPUT.FORMAT is {cfg.INPUT.FORMAT!r}; use RGB or BGR")
     if cfg.INPUT.MIN_SIZE_TRAIN_SAMPLING == "range" and len(cfg.INPUT.MIN_SIZE_TRAIN) == 1:
         cfg.INPUT.MIN_SIZE_TRAIN = tuple(cfg.INPUT.MIN_SIZE_TRAIN) * 2
+    if cfg.INPUT.MIN_SIZE_TRAIN_SAMPLING == "range" and len(cfg.INPUT.MIN_SIZE_TRAIN) != 2:
+        raise InputError(
+            f"INPUT.MIN_SIZE_TRAIN is {cfg.INPUT.MIN_SIZE_TRAIN}, but a range has two ends. "
+            'To draw from a list, set INPUT.MIN_SIZE_TRAIN_SAMPLING "choice"'
+        )
+    crop = cfg.INPUT.CROP
+    if crop.ENABLED and crop.TYPE.startswith("relative") and max(crop.SIZE) > 1:
+        raise InputError(f"INPUT.CROP.TYPE {crop.TYPE} needs an INPUT.CROP.SIZE of shares up to 1")

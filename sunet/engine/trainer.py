@@ -125,7 +125,7 @@ class Trainer(DefaultTrainer):
         """Detectron2 0.6 drops the optimiser's state; later versions keep it under this key."""
         self._trainer.iter = self.iter
         own = {"_trainer": self._trainer.state_dict(), "parameters": self._optimised_names()}
-        return TrainerBase.state_dict(self) | own
+        return TrainerBase.state_dict(self) | own | {"processes": comm.get_world_size()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Rates come from the config, which may have been given more steps since."""

@@ -1,7 +1,6 @@
 """A model that is ready to predict, with its config and its classes."""
 
 import copy
-import logging
 from collections.abc import Collection, Sequence
 from os import PathLike
 from typing import Any
@@ -11,24 +10,23 @@ from detectron2.config import CfgNode
 
 from sunet.checkpoint.loading import load_exactly, match_convention
 from sunet.checkpoint.weights import Weights, read_weights
-from sunet.config import apply_overrides, config_for_set, get_config, inherit_auto
+from sunet.config import apply_overrides, config_for_set, config_to_dict, fill_auto, get_config
 from sunet.data.catalog import open_dataset
 from sunet.data.records import Dataset
 from sunet.data.splits import read_options
-from sunet.errors import InputError, name_some
+from sunet.errors import InputError
+from sunet.inference.classes import class_view, set_class_counts
 from sunet.inference.networks import Network, TorchNetwork, build_network
 from sunet.inference.onnx_network import OnnxNetwork
 from sunet.inference.tta import observe_augmented
-from sunet.joint_labels import find_channels, join
-from sunet.labels import UNLABELLED, LabelSpace
+from sunet.joint_labels import join
+from sunet.labels import LabelSpace
 from sunet.modeling.class_view import ClassView
 from sunet.modeling.evidence import Detail, DetectorThresholds
 from sunet.modeling.fusion import FUSION_REGISTRY
 from sunet.modeling.meta_arch import PanopticRCNN
 from sunet.runtime import check_device
 from sunet.standard_labels import CITYSCAPES, coco_labels
-
-logger = logging.getLogger(__name__)
 
 
 class TrainedModel:
@@ -83,7 +81,7 @@ class TrainedModel:
         check_device(cfg.MODEL.DEVICE)
         cfg = cfg.clone()
         if weights.config:
-            inherit_auto(cfg, weights.config)
+            fill_auto(cfg, config_to_dict(weights.config))
         labels = weights.labels or _labels_of_training_sets(cfg, weights)
         set_class_counts(cfg, labels)
         match_convention(cfg, weights, user_keys, adopt=weights.config is not None)
@@ -108,33 +106,6 @@ class TrainedModel:
         evidence = self._view(evidence) if self._view else evidence
         size = sample["height"], sample["width"]
         return evidence.decide(size, detail, self.fusion, self._detector)
-
-
-def class_view(model: LabelSpace, dataset: Dataset, merged_things: bool) -> ClassView | None:
-    """Report in a data set's classes, and never predict one that it lacks."""
-    labels = dataset.labels
-    if labels == model:
-        return None
-    channels = find_channels(model, labels)
-    unknown = [c.name for c in labels.categories if c.id not in channels and c != UNLABELLED]
-    if not channels.keys() - {UNLABELLED.id}:
-        raise InputError(
-            f"{dataset.name}: the model knows none of its classes ({name_some(unknown)}). "
-            f"It has {name_some(category.name for category in model.categories)}"
-        )
-    if unknown:
-        logger.warning(f"{dataset.name}: the model cannot predict {name_some(unknown)}")
-    first_thing = len(model.stuff)
-    stuff = [channels.get(category.id, -1) for category in labels.stuff]
-    things = [channels.get(c.id, first_thing - 1) - first_thing for c in labels.things]
-    return ClassView(stuff, things, merged_things)
-
-
-def set_class_counts(cfg: CfgNode, labels: LabelSpace) -> None:
-    cfg.MODEL.ROI_HEADS.NUM_CLASSES = len(labels.things)
-    cfg.MODEL.SEM_SEG_HEAD.NUM_CLASSES = (
-        len(labels.stuff) + 1 if cfg.SUNET.MERGED_THINGS else len(labels)
-    )
 
 
 def _labels_of_training_sets(cfg: CfgNode, weights: Weights) -> LabelSpace:

@@ -49,7 +49,12 @@ def test_sizes_follow_the_pictures_and_their_objects(tmp_path, shape, car, short
     assert (short_side, crop) == (cfg.INPUT.MIN_SIZE_TEST, cfg.INPUT.CROP.SIZE)
     assert cfg.INPUT.MIN_SIZE_TRAIN[0] < short_side < cfg.INPUT.MIN_SIZE_TRAIN[1]
     limit = cfg.MODEL.PANOPTIC_FPN.COMBINE.STUFF_AREA_LIMIT
-    assert limit == 10 * shape[1] and cfg.SUNET.AUTO == []
+    assert limit == min(10 * shape[1], shape[0] * shape[1] // 200, 2048) and cfg.SUNET.AUTO == []
+
+
+def test_small_stuff_lowers_the_area_limit_and_max_side_the_size(tmp_path):
+    cfg = planned(one_car(tmp_path, 4000, 100, 50), **{"SUNET.INPUT.MAX_SIDE": 2000})
+    assert (cfg.MODEL.PANOPTIC_FPN.COMBINE.STUFF_AREA_LIMIT, cfg.INPUT.MIN_SIZE_TEST) == (1000, 50)
 
 
 def test_steps_follow_the_images_and_the_batch(tmp_path):
@@ -66,6 +71,51 @@ def test_what_the_user_sets_is_kept_even_if_it_equals_the_stand_in(tmp_path):
     assert cfg.INPUT.MIN_SIZE_TRAIN == (314, 538)
     assert planned(data, **{"INPUT.MIN_SIZE_TRAIN": (100, 200)}).INPUT.MIN_SIZE_TEST == 150
     assert planned(data, "sunet_R50_coco", **{"DATASETS.TEST": ()}).INPUT.MIN_SIZE_TEST == 800
+
+
+def test_a_later_base_a_schedule_and_values_per_set_are_kept(tmp_path):
+    per_set = [["coco", "INPUT.MIN_SIZE_TEST", 99]]
+    (tmp_path / "crop.yaml").write_text(
+        "INPUT: {CROP: {SIZE: [8, 8]}}\nSOLVER: {WARMUP_ITERS: 500}"
+    )
+    mine = tmp_path / "mine.yaml"
+    mine.write_text(
+        f"_BASE_: [sunet_R50_finetune.yaml, crop.yaml]\nSUNET: {{DATA: {{PER_SET: {per_set}}}}}"
+    )
+    cfg = planned(write_panoptic(tmp_path), mine)
+    assert (cfg.INPUT.CROP.SIZE, cfg.SOLVER.WARMUP_ITERS) == ([8, 8], 500)
+    assert (per_set, 72) == (cfg.SUNET.DATA.PER_SET, cfg.INPUT.MIN_SIZE_TEST)
+
+
+def test_a_resumed_run_keeps_its_choices_and_its_number_of_processes(tmp_path, run, attempt):
+    out = tmp_path / "out"
+    settings = {key: value for key, value in TINY.items() if "MIN_SIZE" not in key}
+    settings |= {"SOLVER.REFERENCE_WORLD_SIZE": 1}
+    options = ["--out", out, "--resume", "--config", "sunet_R50_finetune", *flags(settings)]
+    run("train", write_panoptic(tmp_path), "--steps", 1, *options)
+    other = one_car(tmp_path / "other", 200, 200, 10)
+    assert "already taken 1 steps" in run("train", other, *options).out
+    content = torch.load(out / "model_final.pth")
+    assert content["config"]["INPUT.MIN_SIZE_TEST"] == 72
+
+    content["trainer"]["processes"] = 2
+    torch.save(content, out / "model_final.pth")
+    assert "scaled its steps for 2" in attempt("train", other, *options).error
+
+
+@pytest.mark.parametrize(
+    ("key", "value"), [("INPUT.MIN_SIZE_TRAIN", (48, 56, 64)), ("INPUT.CROP.TYPE", "relative")]
+)
+def test_sizes_that_do_not_go_with_the_recipe_are_named(tmp_path, key, value):
+    with pytest.raises(sunet.InputError, match=key):
+        planned(write_panoptic(tmp_path), **{key: value})
+
+
+def test_the_papers_config_keeps_learned_gains(tmp_path):
+    ours = build_model(sunet.get_config("sunet_R50_finetune", pairs(TINY))).state_dict()
+    torch.save({"model": ours}, tmp_path / "ours.pth")
+    settings = {"DATASETS.TEST": (), "MODEL.WEIGHTS": tmp_path / "ours.pth"}
+    assert planned(write_panoptic(tmp_path), "sunet_R50_cityscapes", **settings).SUNET.BLOCK.GAIN
 
 
 def test_widths_follow_the_starting_weights_and_evaluation_follows_training(tmp_path, run):

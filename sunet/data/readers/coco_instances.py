@@ -52,6 +52,10 @@ def read_coco_instances(path: Path, content: Json, options: ReadOptions) -> Data
     return Dataset(str(path), "coco_instances", labels, list(records.values()), tuple(problems))
 
 
+def listed_meanings(record: Record, labels: LabelSpace) -> list[Meaning]:
+    return [Meaning(labels.by_id[id], iscrowd) for id, iscrowd, _ in record["segments_info"]]
+
+
 def _encloses_pixels(segmentation: Any) -> bool:
     """False for no polygon, for lines, and for coordinates from 0 to 1."""
     if not segmentation or isinstance(segmentation, dict):

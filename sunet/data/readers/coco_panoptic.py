@@ -91,6 +91,10 @@ def listed_segments(record: Record, labels: LabelSpace) -> tuple[dict[int, Meani
     return meanings, faults
 
 
+def listed_meanings(record: Record, labels: LabelSpace) -> list[Meaning]:
+    return list(listed_segments(record, labels)[0].values())
+
+
 def fold_segments(panoptic: Panoptic, labels: LabelSpace, folds: Mapping[int, int]) -> Panoptic:
     """Move segments to the category that `folds` names, and void those of none in `labels`.
 

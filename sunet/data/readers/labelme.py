@@ -70,6 +70,11 @@ def read_labelme(folder: Path, options: ReadOptions) -> Dataset | None:
     return Dataset(str(folder), "labelme", _label_space(classes, options), records, tuple(problems))
 
 
+def listed_meanings(record: Record, labels: LabelSpace) -> list[Meaning]:
+    """Of each shape, but for the ignored ones."""
+    return [shape.meaning for shape in _shapes(record, labels) if shape.meaning]
+
+
 def _label_space(names: list[str], options: ReadOptions) -> LabelSpace:
     """labelme has no list of classes. Known ones keep their ids, and new ones follow by name."""
     known = [c for c in options.known.categories if c != UNLABELLED] if options.known else []
@@ -108,8 +113,12 @@ def _read_shape(entry: Json) -> Json | None:
 
 
 def _decode(record: Record, labels: LabelSpace) -> Panoptic:
+    return flatten_shapes(record, _shapes(record, labels))
+
+
+def _shapes(record: Record, labels: LabelSpace) -> list[Shape]:
     meanings = {name_key(category.name): Meaning(category) for category in labels.categories}
-    shapes = [
+    return [
         Shape(
             None if s["label"] in IGNORED_LABELS else meanings[name_key(s["label"])],
             n if s["group"] is None else str(s["group"]),
@@ -117,7 +126,6 @@ def _decode(record: Record, labels: LabelSpace) -> Panoptic:
         )
         for n, s in enumerate(record["segments_info"])
     ]
-    return flatten_shapes(record, shapes)
 
 
 def _paint(shape: Json, canvas: np.ndarray, id: int) -> None:

@@ -19,9 +19,9 @@ from sunet.modeling.fusion.base import (
     Fusion,
     PanopticOutput,
     prune,
-    resize_labels,
     stuff_owners,
 )
+from sunet.modeling.label_maps import resize_labels
 from sunet.modeling.semantic_logits import SemanticLogits
 
 

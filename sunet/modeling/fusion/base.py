@@ -9,12 +9,13 @@ from typing import Any
 
 import torch
 from detectron2.config import CfgNode, configurable
-from detectron2.modeling.roi_heads.fast_rcnn import fast_rcnn_inference_single_image
 from detectron2.structures import Boxes, Instances
 from detectron2.utils.registry import Registry
 from torch import Tensor, nn
 
 from sunet.modeling.box_masks import BoxMasks, Size
+from sunet.modeling.detections import detect
+from sunet.modeling.label_maps import relabel, resize_labels
 from sunet.modeling.semantic_logits import SemanticLogits
 
 FUSION_REGISTRY = Registry("SUNET_FUSION")
@@ -130,21 +131,6 @@ class Fusion(nn.Module):
         return relabel(owners, torch.tensor(ids, dtype=torch.int32, device=owners.device)), segments
 
 
-def detect(
-    boxes: Tensor, scores: Tensor, size: Size, threshold: float, nms_threshold: float, most: int
-) -> Instances:
-    """Detectron2's score threshold and per-class NMS on (R, K, 4) boxes and (R, K + 1) scores."""
-    if not len(boxes):
-        classes = scores.new_zeros(0, dtype=torch.int64)
-        return Instances(
-            size, pred_boxes=Boxes([]).to(boxes.device), scores=scores[:, 0], pred_classes=classes
-        )
-    # It clips the boxes in place, hence the copy.
-    return fast_rcnn_inference_single_image(
-        boxes.flatten(1).clone(), scores, size, threshold, nms_threshold, most
-    )[0]
-
-
 def prune(
     masks: BoxMasks, groups: Sequence[int], overlap_threshold: float, level: float = 0.0
 ) -> list[int]:
@@ -192,19 +178,3 @@ def expected_ious(owners: Tensor, thing_classes: Tensor, semantic: SemanticLogit
 def stuff_owners(labels: Tensor, num_stuff: int) -> Tensor:
     """(H, W) semantic labels -> owners, with void where the label is a thing."""
     return (labels + 1).masked_fill_(labels >= num_stuff, 0).int()
-
-
-def relabel(labels: Tensor, table: Tensor) -> Tensor:
-    """`table[labels]` for an (H, W) int32 map, with no int64 copy of it."""
-    return table.index_select(0, labels.flatten()).view(labels.shape)
-
-
-def resize_labels(labels: Tensor, size: Size) -> Tensor:
-    """Nearest-neighbour resizing of an (h, w) integer map, by pixel centres."""
-    if labels.shape == size:
-        return labels
-    rows, columns = (
-        (2 * torch.arange(new, device=labels.device) + 1) * old // (2 * new)
-        for old, new in zip(labels.shape, size)
-    )
-    return labels[:, columns].index_select(0, rows)

@@ -19,16 +19,9 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from sunet.modeling.box_masks import BoxMasks, Size, Window, pixel_windows
-from sunet.modeling.fusion.base import (
-    FUSION_REGISTRY,
-    Fusion,
-    MaskHead,
-    PanopticOutput,
-    detect,
-    prune,
-    relabel,
-    resize_labels,
-)
+from sunet.modeling.detections import detect
+from sunet.modeling.fusion.base import FUSION_REGISTRY, Fusion, MaskHead, PanopticOutput, prune
+from sunet.modeling.label_maps import relabel, resize_labels
 from sunet.modeling.semantic_logits import SemanticLogits
 
 IGNORE = -1
