@@ -148,10 +148,7 @@ def test_fine_tuning_from_a_checkpoint_with_other_classes(checkpoint, tmp_path, 
         checkpoint,
     )
     log = run(*command, "--out", tmp_path / "a").out
-    assert (
-        "New layers: roi_heads.box_predictor, roi_heads.mask_head.predictor, "
-        "sem_seg_head.predictor\n" in log
-    )
+    assert "New layers: roi_heads.box_predictor, sem_seg_head.predictor\n" in log
     assert (
         "need INPUT.FORMAT RGB"
         in attempt(*command, "--out", tmp_path / "b", "--set", "INPUT.FORMAT", "BGR").error

@@ -8,6 +8,7 @@ import pytest
 from PIL import Image
 
 from sunet.data.records import read_record_picture
+from sunet.data.statistics import objects_per_image
 from sunet.evaluation.pq import match_segments
 from tests.data.conversions import DATUMARO_HEADER, base64_png, to_coco, to_labelme
 from tests.support import TINY, described, flags, read_all, save_picture
@@ -28,8 +29,11 @@ def test_kitti_survives_each_format_and_trains(kitti, tmp_path, run, form):
     else:
         path = to_coco(dataset, truths, tmp_path / "data", form)
     stuff = tuple({s.name for truth in truths for s in truth.segments if not s.isthing})
-    copies = read_all(path, stuff=stuff, known=dataset.labels)[1]
+    copied, copies = read_all(path, stuff=stuff, known=dataset.labels)
     assert len(copies) == 40
+    for listed, copy in zip(objects_per_image(copied), copies):
+        drawn = {s.category for s in copy.segments if s.isthing and not s.iscrowd}
+        assert drawn <= set(listed) if "polygons" in form else drawn == set(listed)
     if "polygons" in form:  # outer contours fill holes, and miss slivers
         outcomes = [
             o for pair in zip(truths, copies) for o in match_segments(*pair) if o.area > 200
