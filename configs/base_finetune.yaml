@@ -40,7 +40,7 @@ SUNET:
   INPUT:
     OBJECT_CROPS: 0.7
     SCALE_RANGE: []
-    TTA_SCALES: [0.75, 1.0, 1.25, 1.5]
+    TTA_SCALES: [0.8, 1.0, 1.2]  # within the sizes that it trains on
   SOLVER:
     OPTIMIZER: "AdamW"
     BACKBONE_LR_FACTOR: 0.15
