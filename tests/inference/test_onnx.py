@@ -38,7 +38,7 @@ def test_the_export_scores_as_the_checkpoint_does(
     assert scores[1] == pytest.approx(scores[0], abs=0.05)
 
 
-def test_the_graph_runs_alone_at_any_size_and_without_detections(exported, demo, scene):
+def test_the_graph_runs_alone(exported, demo, scene):
     onnx.checker.check_model(exported)
     assert str(demo).encode() not in exported.read_bytes()
     session, predictor = onnxruntime.InferenceSession(exported), sunet.Predictor(exported)
@@ -48,6 +48,13 @@ def test_the_graph_runs_alone_at_any_size_and_without_detections(exported, demo,
     assert found and all(np.isclose(scores, score).any() for score in found)
     assert len(boxes) == len(classes) == len(masks)
 
+
+def test_the_graph_runs_at_any_size_and_without_detections(checkpoint, tmp_path, run):
+    content, blind = torch.load(checkpoint), tmp_path / "blind.onnx"
+    content["model"]["roi_heads.box_predictor.cls_score.bias"][-1] = 1000  # all is background
+    torch.save(content, tmp_path / "blind.pth")
+    run("export", tmp_path / "blind.pth", "--out", blind)
+    session, predictor = onnxruntime.InferenceSession(blind), sunet.Predictor(blind)
     sky = np.full((33, 70, 3), (140, 185, 235), np.uint8)
     semantic, *detections = session.run(None, {"image": sky.transpose(2, 0, 1)})
     assert semantic.shape == (19, 16, 24) and [len(output) for output in detections] == [0] * 4
