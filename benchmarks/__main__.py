@@ -10,8 +10,8 @@ import torch
 
 from benchmarks import commands, inference, labels, training
 from benchmarks.harness import Setup
-from sunet.runtime import choose_precision, default_device
-from sunet.system import core_count
+from sunet.utils.devices import choose_precision, default_device
+from sunet.utils.system import core_count
 
 BENCHMARKS = {
     "inference": inference.run,

@@ -13,8 +13,8 @@ from typing import Any
 
 from benchmarks.harness import show
 from benchmarks.peer import USUAL_WIDTHS
-from sunet.system import core_count
-from sunet.text import format_score
+from sunet.utils.system import core_count
+from sunet.utils.tables import format_score
 
 PROTOCOL = {"SOLVER.IMS_PER_BATCH": 1, "INPUT.CROP.SIZE": "[352,640]"}
 PLAIN_PYRAMID = {"MODEL.BACKBONE.NAME": "build_resnet_fpn_backbone"}

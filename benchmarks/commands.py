@@ -15,9 +15,9 @@ from sunet.data.catalog import open_dataset
 from sunet.data.records import ReadOptions, read_record_picture
 from sunet.demo.scenes import write_scenes
 from sunet.engine.evaluation import evaluate
+from sunet.inference.backends.onnx_export import export_onnx
 from sunet.inference.batch import predict_files
-from sunet.inference.onnx_export import export_onnx
-from sunet.inference.video import VideoWriter
+from sunet.io.video import VideoWriter
 
 IMAGES = 24
 

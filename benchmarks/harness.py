@@ -16,7 +16,7 @@ import torch
 from tabulate import tabulate
 from torch.nn import functional as F
 
-from sunet.runtime import PRECISIONS, default_device
+from sunet.utils.devices import PRECISIONS, default_device
 
 
 @dataclass(frozen=True)

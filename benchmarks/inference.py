@@ -33,9 +33,9 @@ from sunet.checkpoint.loading import warm_start
 from sunet.checkpoint.weights import describe_model, read_weights
 from sunet.modeling.fusion import FUSION_REGISTRY
 from sunet.modeling.semantic_logits import SemanticLogits
-from sunet.runtime import default_device
-from sunet.standard_labels import CITYSCAPES
-from sunet.system import keep_freed_memory
+from sunet.structures.standard_labels import CITYSCAPES
+from sunet.utils.devices import default_device
+from sunet.utils.system import keep_freed_memory
 
 SIZES = [(1024, 2048), (800, 1216), (375, 1242), (600, 777)]  # nothing was tuned on the last
 COUNTS = [20, 100]

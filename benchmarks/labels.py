@@ -15,8 +15,9 @@ from benchmarks.harness import Setup, isolated, megabytes, seconds, show
 from sunet.data.catalog import open_dataset
 from sunet.data.loaders import train_batches
 from sunet.data.records import ReadOptions
-from sunet.formats import ids_to_rgb, read_id_png, write_picture
-from sunet.standard_labels import coco_labels
+from sunet.io.coco_panoptic import ids_to_rgb, read_id_png
+from sunet.io.pictures import write_picture
+from sunet.structures.standard_labels import coco_labels
 
 # Each is a whole program, which takes the two JSON files and prints PQ last.
 PREAMBLE = "import json, pathlib, sys; t, p = sys.argv[1:]\n"

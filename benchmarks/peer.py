@@ -11,8 +11,8 @@ from torch import nn
 from sunet.checkpoint.conventions import TORCHVISION
 from sunet.checkpoint.weights import read_weights
 from sunet.config import as_overrides
-from sunet.runtime import choose_precision, default_device
-from sunet.system import keep_freed_memory
+from sunet.utils.devices import choose_precision, default_device
+from sunet.utils.system import keep_freed_memory
 
 USUAL_WIDTHS = {
     "MODEL.FPN.OUT_CHANNELS": 256,

@@ -27,8 +27,8 @@ from sunet.data.catalog import open_dataset
 from sunet.data.records import read_truth
 from sunet.engine.plan import plan_run
 from sunet.engine.trainer import Trainer
-from sunet.runtime import choose_precision
-from sunet.system import keep_freed_memory
+from sunet.utils.devices import choose_precision
+from sunet.utils.system import keep_freed_memory
 
 CONFIGS: dict[str, dict[str, dict[str, int]]] = {
     "sunet_R50_finetune": {"": {}, " at the peer's widths": USUAL_WIDTHS},

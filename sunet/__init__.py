@@ -20,11 +20,11 @@ if _PROGRAM != "sunet":
     from sunet import modeling
     from sunet.checkpoint.loading import load_pretrained
     from sunet.config import add_sunet_config, get_config
-    from sunet.errors import InputError
     from sunet.inference.predictor import Prediction, Predictor
     from sunet.layers.pixel_relation import PixelRelationBlock
     from sunet.modeling.backbones.pb_resnet import add_context_blocks
     from sunet.modeling.necks.convectional import ConvectionalNetwork
+    from sunet.utils.errors import InputError
 
 __all__ = [
     "ConvectionalNetwork",

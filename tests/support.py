@@ -9,8 +9,8 @@ from detectron2.structures import Boxes, Instances
 from PIL import Image
 
 from sunet.data.catalog import open_dataset
-from sunet.data.masks import SegmentMasks
 from sunet.data.records import ReadOptions, read_truth
+from sunet.structures.masks import SegmentMasks
 
 ROOT = Path(__file__).parent.parent
 

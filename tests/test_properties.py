@@ -7,10 +7,11 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
 
 from sunet.evaluation.pq import match_segments, summarize
-from sunet.inference.output import panoptic_writer
+from sunet.inference.writers.panoptic import panoptic_writer
 from sunet.modeling.fusion import AdaptiveFusion, HeuristicMerge, PanopticHead
-from sunet.segments import Meaning, Panoptic, Runs
-from sunet.standard_labels import CITYSCAPES
+from sunet.structures.runs import Runs
+from sunet.structures.segments import Meaning, Panoptic
+from sunet.structures.standard_labels import CITYSCAPES
 from tests.modeling.test_fusion import random_case
 from tests.support import read_all
 

@@ -10,7 +10,7 @@ from torch import nn
 from sunet.checkpoint.conventions import CAFFE, TORCHVISION, Convention
 from sunet.checkpoint.weights import BOTTOM_UP, Weights, read_weights
 from sunet.config import apply_overrides, as_overrides
-from sunet.errors import InputError, name_some
+from sunet.utils.errors import InputError, name_some
 
 logger = logging.getLogger(__name__)
 

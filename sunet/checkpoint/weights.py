@@ -18,9 +18,9 @@ from torch import Tensor, nn
 
 from sunet.checkpoint.conventions import CAFFE, TORCHVISION, Convention
 from sunet.config import config_from_dict, config_to_dict
-from sunet.errors import InputError
-from sunet.formats import read_json
-from sunet.labels import LabelSpace
+from sunet.io.files import read_json
+from sunet.structures.labels import LabelSpace
+from sunet.utils.errors import InputError
 
 FORMAT_VERSION = 1
 BOTTOM_UP = "backbone.bottom_up."

@@ -10,9 +10,9 @@ from typing import Any
 from PIL import Image
 
 from sunet.data.records import ReadOptions
-from sunet.errors import InputError
-from sunet.logs import log_to_terminal
-from sunet.system import keep_freed_memory
+from sunet.utils.errors import InputError
+from sunet.utils.logs import log_to_terminal
+from sunet.utils.system import keep_freed_memory
 
 DEFAULT_CONFIG = "sunet_R50_finetune"
 

@@ -9,11 +9,11 @@ from sunet.commands import read_options
 from sunet.data.catalog import open_dataset, own_validation_split
 from sunet.data.checks import check_stuff_names
 from sunet.data.survey import survey
-from sunet.errors import InputError
 from sunet.evaluation.pq import summarize
 from sunet.evaluation.report import write_report
 from sunet.evaluation.scoring import Comparison
 from sunet.evaluation.tables import format_results, without_nan
+from sunet.utils.errors import InputError
 
 logger = logging.getLogger(__name__)
 

@@ -20,12 +20,12 @@ from sunet.engine.evaluation import evaluate_all
 from sunet.engine.launch import Cluster, launch
 from sunet.engine.run_folder import RunFolder
 from sunet.engine.solver import rescale_schedule
-from sunet.errors import InputError
+from sunet.inference.backends.onnx_export import export_onnx
 from sunet.inference.batch import predict_files
-from sunet.inference.onnx_export import export_onnx
 from sunet.inference.predictor import Predictor
 from sunet.inference.trained_model import TrainedModel
-from sunet.logs import log_to_file
+from sunet.utils.errors import InputError
+from sunet.utils.logs import log_to_file
 
 logger = logging.getLogger(__name__)
 

@@ -5,7 +5,7 @@ from detectron2.config import CfgNode
 from detectron2.data import detection_utils
 from detectron2.data import transforms as T
 
-from sunet.segments import Panoptic
+from sunet.structures.segments import Panoptic
 
 
 class LimitLongSide(T.Augmentation):

@@ -9,15 +9,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from sunet.data.readers.benchmarks import apply_benchmark_rules, find_vistas_json
-from sunet.data.readers.cityscapes import read_cityscapes, read_kitti
-from sunet.data.readers.coco_instances import read_coco_instances
-from sunet.data.readers.coco_panoptic import read_coco_panoptic
-from sunet.data.readers.labelme import read_labelme
-from sunet.data.readers.viper import read_viper
+from sunet.data.formats.benchmarks import apply_benchmark_rules, find_vistas_json
+from sunet.data.formats.cityscapes import read_cityscapes, read_kitti
+from sunet.data.formats.coco_instances import read_coco_instances
+from sunet.data.formats.coco_panoptic import read_coco_panoptic
+from sunet.data.formats.labelme import read_labelme
+from sunet.data.formats.viper import read_viper
 from sunet.data.records import Dataset, ReadOptions
-from sunet.errors import InputError, name_some
-from sunet.formats import is_prediction_file, read_json
+from sunet.io.coco_panoptic import is_prediction_file
+from sunet.io.files import read_json
+from sunet.utils.errors import InputError, name_some
 
 FOLDER_READERS: list[Callable[[Path, ReadOptions], Dataset | None]] = [
     read_cityscapes,

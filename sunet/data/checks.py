@@ -10,8 +10,8 @@ import numpy as np
 from tqdm import tqdm
 
 from sunet.data.catalog import open_dataset
-from sunet.data.readers.coco import needs_stuff
-from sunet.data.readers.coco_panoptic import listed_segments
+from sunet.data.formats.coco import needs_stuff
+from sunet.data.formats.coco_panoptic import listed_segments
 from sunet.data.records import (
     Dataset,
     ReadOptions,
@@ -21,11 +21,11 @@ from sunet.data.records import (
     read_record_picture,
     read_truth,
 )
-from sunet.errors import InputError, name_some
-from sunet.labels import name_key
-from sunet.pictures import picture_size
-from sunet.segments import Panoptic
-from sunet.system import map_in_threads
+from sunet.io.pictures import picture_size
+from sunet.structures.labels import name_key
+from sunet.structures.segments import Panoptic
+from sunet.utils.errors import InputError, name_some
+from sunet.utils.system import map_in_threads
 
 logger = logging.getLogger(__name__)
 

@@ -21,8 +21,8 @@ from sunet.config import config_for_set
 from sunet.data.mapper import PanopticMapper
 from sunet.data.records import Dataset
 from sunet.data.statistics import objects_per_image
-from sunet.errors import InputError
-from sunet.labels import LabelSpace
+from sunet.structures.labels import LabelSpace
+from sunet.utils.errors import InputError
 
 Batch = list[dict[str, Any]]
 Draw = tuple[int, int | None]  # an image's index, and the seed of its augmentation

@@ -11,12 +11,13 @@ from detectron2.data import transforms as T
 from detectron2.structures import Boxes, Instances
 
 from sunet.data.augmentation import build_augmentations, draw_object
-from sunet.data.masks import SegmentMasks
 from sunet.data.records import Record, read_record_picture, read_truth
-from sunet.formats import ids_to_rgb, rgb_to_ids
-from sunet.joint_labels import find_channels
-from sunet.labels import LabelSpace
-from sunet.segments import Panoptic, Runs
+from sunet.io.coco_panoptic import ids_to_rgb, rgb_to_ids
+from sunet.structures.joint_labels import find_channels
+from sunet.structures.labels import LabelSpace
+from sunet.structures.masks import SegmentMasks
+from sunet.structures.runs import Runs
+from sunet.structures.segments import Panoptic
 
 
 def to_network_image(picture: np.ndarray, image_format: str) -> torch.Tensor:
@@ -73,10 +74,13 @@ class PanopticMapper(DatasetMapper):
         if not self.is_train:
             return {**record, **self.network_input(picture), "truth": truth}
         # All targets come from one transformed id map, so they cannot drift apart.
-        augmented = T.AugInput(picture, boxes=draw_object(truth), sem_seg=ids_to_rgb(truth.ids))
+        # Detectron2 transforms pictures best, so each id travels as the colour of its rank.
+        runs = truth.runs
+        ranks = ids_to_rgb(runs.paint(np.arange(len(runs.ids), dtype=np.int32)))
+        augmented = T.AugInput(picture, boxes=draw_object(truth), sem_seg=ranks)
         self.augmentations(augmented)
         image = to_network_image(augmented.image, self.image_format)
-        ids = rgb_to_ids(np.ascontiguousarray(augmented.sem_seg))
+        ids = runs.ids[rgb_to_ids(np.ascontiguousarray(augmented.sem_seg))]
         return {**record, "image": image, **self._targets(truth, ids)}
 
     def network_input(self, picture: np.ndarray) -> dict[str, Any]:

@@ -10,11 +10,11 @@ from typing import Any, TypedDict
 
 import numpy as np
 
-from sunet.errors import InputError
-from sunet.formats import read_json
-from sunet.labels import LabelSpace, name_key
-from sunet.pictures import open_image, picture_size, read_picture
-from sunet.segments import Panoptic
+from sunet.io.files import read_json
+from sunet.io.pictures import open_image, picture_size, read_picture
+from sunet.structures.labels import LabelSpace, name_key
+from sunet.structures.segments import Panoptic
+from sunet.utils.errors import InputError
 
 
 class Record(TypedDict):

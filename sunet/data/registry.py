@@ -6,7 +6,7 @@ from typing import NamedTuple
 from detectron2.data import DatasetCatalog, MetadataCatalog
 
 from sunet.data.records import Dataset
-from sunet.errors import InputError
+from sunet.utils.errors import InputError
 
 
 class RegisteredFiles(NamedTuple):

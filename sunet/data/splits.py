@@ -9,7 +9,7 @@ from detectron2.config import CfgNode
 from sunet.data.catalog import open_dataset, own_validation_split
 from sunet.data.checks import check_stuff_names, labelled_part
 from sunet.data.records import Dataset, ReadOptions, split_records
-from sunet.labels import LabelSpace
+from sunet.structures.labels import LabelSpace
 
 logger = logging.getLogger(__name__)
 

@@ -6,11 +6,11 @@ from typing import NamedTuple
 import numpy as np
 from tqdm import tqdm
 
-from sunet.data.readers import coco_instances, coco_panoptic, labelme
+from sunet.data.formats import coco_instances, coco_panoptic, labelme
 from sunet.data.records import Dataset, Record, read_truth
-from sunet.labels import LabelSpace
-from sunet.segments import Segment
-from sunet.system import map_in_threads
+from sunet.structures.labels import LabelSpace
+from sunet.structures.segments import Segment
+from sunet.utils.system import map_in_threads
 
 LISTED_MEANINGS = {
     "coco_panoptic": coco_panoptic.listed_meanings,

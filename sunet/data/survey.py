@@ -8,12 +8,12 @@ import numpy as np
 
 from sunet.data.checks import find_problems
 from sunet.data.records import Dataset, Record
-from sunet.formats import write_picture
-from sunet.labels import UNLABELLED
-from sunet.naming import refuse_inputs_in, unique_names
-from sunet.segments import Panoptic, Segment
-from sunet.text import format_table
-from sunet.visualization import draw_overlay
+from sunet.io.naming import refuse_inputs_in, unique_names
+from sunet.io.pictures import write_picture
+from sunet.structures.labels import UNLABELLED
+from sunet.structures.segments import Panoptic, Segment
+from sunet.utils.tables import format_table
+from sunet.visualization.overlay import draw_overlay
 
 logger = logging.getLogger(__name__)
 

@@ -15,9 +15,9 @@ from sunet.data.records import Dataset, read_truth
 from sunet.demo.scenes import write_scenes
 from sunet.engine.run_folder import BEST, FINAL, RunFolder
 from sunet.engine.trainer import train
-from sunet.formats import write_picture
 from sunet.inference.predictor import Predictor
-from sunet.visualization import draw_overlay, side_by_side
+from sunet.io.pictures import write_picture
+from sunet.visualization.overlay import draw_overlay, side_by_side
 
 logger = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageDraw
 
-from sunet.standard_labels import CITYSCAPES
+from sunet.structures.standard_labels import CITYSCAPES
 
 CATEGORIES = {category.name: category for category in CITYSCAPES.categories}
 DARK, GLASS = (25, 25, 30), (150, 190, 210)

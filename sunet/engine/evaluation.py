@@ -19,7 +19,7 @@ from sunet.evaluation.pq import Results
 from sunet.evaluation.report import write_report
 from sunet.evaluation.tables import format_results
 from sunet.inference.trained_model import TrainedModel
-from sunet.text import format_score, format_table
+from sunet.utils.tables import format_score, format_table
 
 logger = logging.getLogger(__name__)
 

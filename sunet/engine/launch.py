@@ -12,8 +12,8 @@ import torch.distributed as dist
 import torch.multiprocessing as mp
 from detectron2.utils import comm
 
-from sunet.errors import InputError
-from sunet.system import core_count
+from sunet.utils.errors import InputError
+from sunet.utils.system import core_count
 
 # Other processes wait this long while the main one computes AP or saves.
 PATIENCE = timedelta(hours=1)

@@ -17,11 +17,11 @@ from sunet.data.records import Dataset
 from sunet.data.splits import open_test_sets, open_train_sets, set_aside_validation
 from sunet.engine.auto import choose_settings
 from sunet.engine.run_folder import RunFolder
-from sunet.errors import InputError
 from sunet.inference.classes import class_view, set_class_counts
-from sunet.joint_labels import join
-from sunet.labels import LabelSpace
-from sunet.runtime import check_device
+from sunet.structures.joint_labels import join
+from sunet.structures.labels import LabelSpace
+from sunet.utils.devices import check_device
+from sunet.utils.errors import InputError
 
 logger = logging.getLogger(__name__)
 

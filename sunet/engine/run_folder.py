@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from sunet.checkpoint.weights import Weights, read_weights
-from sunet.errors import InputError
-from sunet.formats import replacing
+from sunet.io.files import replacing
+from sunet.utils.errors import InputError
 
 FINAL = "model_final.pth"
 BEST = "model_best.pth"

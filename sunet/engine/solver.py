@@ -11,7 +11,7 @@ from fvcore.common.param_scheduler import PolynomialDecayParamScheduler
 from torch import nn
 
 from sunet.config import apply_overrides
-from sunet.errors import InputError
+from sunet.utils.errors import InputError
 
 
 def build_optimizer(cfg: CfgNode, model: nn.Module) -> torch.optim.Optimizer:

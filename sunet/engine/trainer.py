@@ -22,10 +22,10 @@ from sunet.engine.evaluation import evaluate_all
 from sunet.engine.hooks import Progress, SaveOnSignal
 from sunet.engine.plan import Plan, plan_run
 from sunet.engine.run_folder import BEST, FINAL, RunFolder
-from sunet.inference.networks import build_network
+from sunet.inference.backends.torch_network import build_network
 from sunet.inference.trained_model import TrainedModel
-from sunet.logs import log_to_file
 from sunet.modeling.backbones.pb_resnet import last_conv
+from sunet.utils.logs import log_to_file
 
 logger = logging.getLogger(__name__)
 

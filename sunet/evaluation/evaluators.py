@@ -20,7 +20,8 @@ from sunet.evaluation.pq import (
     match_segments,
     summarize,
 )
-from sunet.segments import Panoptic, Runs
+from sunet.structures.runs import Runs
+from sunet.structures.segments import Panoptic
 
 Samples = list[dict[str, Any]]
 T = TypeVar("T")

@@ -18,12 +18,12 @@ from pycocotools import mask as rle
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
-from sunet.data.readers.cityscapes import read_codes
+from sunet.data.formats.cityscapes import read_codes
 from sunet.data.records import Dataset
 from sunet.evaluation.evaluators import Samples, gather
 from sunet.evaluation.pq import Results
-from sunet.modeling.box_masks import BoxMasks, Size, Window, to_windows
-from sunet.segments import Runs
+from sunet.structures.box_masks import BoxMasks, Size, Window, to_windows
+from sunet.structures.runs import Runs
 
 
 def mask_ap_evaluator(dataset: Dataset) -> DatasetEvaluator:

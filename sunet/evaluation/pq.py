@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from sunet.labels import LabelSpace
-from sunet.segments import VOID, Panoptic
+from sunet.structures.labels import LabelSpace
+from sunet.structures.segments import VOID, Panoptic
 
 Results = dict[str, dict[str, float]]  # scores by task, as Detectron2's evaluators return them
 

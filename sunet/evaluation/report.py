@@ -12,14 +12,14 @@ import jinja2
 import numpy as np
 
 from sunet.data.records import Dataset, read_record_picture, read_truth
-from sunet.errors import InputError
 from sunet.evaluation.pq import WORST_IMAGES, Outcome, Results, image_badness, mean_scores, tally
 from sunet.evaluation.tables import without_nan
-from sunet.formats import replacing, write_json
-from sunet.labels import LabelSpace
-from sunet.segments import Panoptic
-from sunet.text import format_score
-from sunet.visualization import draw_overlay
+from sunet.io.files import replacing, write_json
+from sunet.structures.labels import LabelSpace
+from sunet.structures.segments import Panoptic
+from sunet.utils.errors import InputError
+from sunet.utils.tables import format_score
+from sunet.visualization.overlay import draw_overlay
 
 # Sides of the squares that bound the size bins: COCO's two, and one more for street-scene stuff.
 SIZE_BINS = {"small": (0, 32), "medium": (32, 96), "large": (96, 288), "huge": (288, math.inf)}

@@ -10,14 +10,14 @@ from tqdm import tqdm
 
 from sunet.data.catalog import parsed_coco
 from sunet.data.checks import open_labelled, refuse, without_things
-from sunet.data.readers.coco import marks_things
-from sunet.data.readers.coco_panoptic import read_coco_panoptic
+from sunet.data.formats.coco import marks_things
+from sunet.data.formats.coco_panoptic import read_coco_panoptic
 from sunet.data.records import ReadOptions, Record, read_truth
-from sunet.errors import InputError, name_some
 from sunet.evaluation.pq import Outcome, match_segments
-from sunet.labels import LabelSpace
-from sunet.segments import Panoptic
-from sunet.system import map_in_processes
+from sunet.structures.labels import LabelSpace
+from sunet.structures.segments import Panoptic
+from sunet.utils.errors import InputError, name_some
+from sunet.utils.system import map_in_processes
 
 logger = logging.getLogger(__name__)
 

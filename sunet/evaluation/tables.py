@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from sunet.evaluation.pq import Results
-from sunet.text import format_score, format_table
+from sunet.utils.tables import format_score, format_table
 
 PER_CLASS = {
     "PQ": "panoptic_seg",

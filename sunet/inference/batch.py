@@ -9,15 +9,17 @@ from tqdm import tqdm
 
 from sunet.data.checks import refuse
 from sunet.data.records import ReadOptions, read_record_picture
-from sunet.errors import InputError
-from sunet.formats import is_prediction_file, partial_name, prediction_folders, write_picture
-from sunet.inference.output import PanopticWriter, panoptic_writer
 from sunet.inference.predictor import Prediction, Predictor, Prepared
 from sunet.inference.sources import Source, find_sources
-from sunet.inference.video import VideoReader, VideoWriter
-from sunet.naming import refuse_inputs_in
-from sunet.system import map_in_threads
-from sunet.visualization import draw_overlay
+from sunet.inference.writers.panoptic import PanopticWriter, panoptic_writer
+from sunet.io.coco_panoptic import is_prediction_file, prediction_folders
+from sunet.io.files import partial_name
+from sunet.io.naming import refuse_inputs_in
+from sunet.io.pictures import write_picture
+from sunet.io.video import VideoReader, VideoWriter
+from sunet.utils.errors import InputError
+from sunet.utils.system import map_in_threads
+from sunet.visualization.overlay import draw_overlay
 
 logger = logging.getLogger(__name__)
 

@@ -5,10 +5,10 @@ import logging
 from detectron2.config import CfgNode
 
 from sunet.data.records import Dataset
-from sunet.errors import InputError, name_some
-from sunet.joint_labels import find_channels
-from sunet.labels import UNLABELLED, LabelSpace
 from sunet.modeling.class_view import ClassView
+from sunet.structures.joint_labels import find_channels
+from sunet.structures.labels import UNLABELLED, LabelSpace
+from sunet.utils.errors import InputError, name_some
 
 logger = logging.getLogger(__name__)
 

@@ -11,15 +11,14 @@ from PIL import Image
 
 from sunet.data.mapper import PanopticMapper
 from sunet.data.records import Dataset
-from sunet.errors import InputError
-from sunet.formats import write_picture
-from sunet.inference.output import panoptic_writer
 from sunet.inference.trained_model import TrainedModel
-from sunet.labels import LabelSpace
-from sunet.pictures import Picture, read_picture
-from sunet.segments import Panoptic, Segment
-from sunet.system import keep_freed_memory, map_in_threads
-from sunet.visualization import draw_overlay
+from sunet.inference.writers.panoptic import panoptic_writer
+from sunet.io.pictures import Picture, read_picture, write_picture
+from sunet.structures.labels import LabelSpace
+from sunet.structures.segments import Panoptic, Segment
+from sunet.utils.errors import InputError
+from sunet.utils.system import keep_freed_memory, map_in_threads
+from sunet.visualization.overlay import draw_overlay
 
 Prepared = tuple[np.ndarray, dict[str, Any], Path | None]  # picture, network input, source
 

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from sunet.data.catalog import find_dataset, resolve
 from sunet.data.records import Dataset, ReadOptions, Record
-from sunet.errors import InputError
-from sunet.naming import unique_names
-from sunet.pictures import PICTURE_SUFFIXES, find_files
+from sunet.io.naming import unique_names
+from sunet.io.pictures import PICTURE_SUFFIXES, find_files
+from sunet.utils.errors import InputError
 
 VIDEO_SUFFIXES = frozenset(
     {".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm", ".mpg", ".mpeg", ".wmv"}

@@ -14,19 +14,19 @@ from sunet.config import apply_overrides, config_for_set, config_to_dict, fill_a
 from sunet.data.catalog import open_dataset
 from sunet.data.records import Dataset
 from sunet.data.splits import read_options
-from sunet.errors import InputError
+from sunet.inference.backends.onnx_network import OnnxNetwork
+from sunet.inference.backends.torch_network import Network, TorchNetwork, build_network
 from sunet.inference.classes import class_view, set_class_counts
-from sunet.inference.networks import Network, TorchNetwork, build_network
-from sunet.inference.onnx_network import OnnxNetwork
 from sunet.inference.tta import observe_augmented
-from sunet.joint_labels import join
-from sunet.labels import LabelSpace
 from sunet.modeling.class_view import ClassView
 from sunet.modeling.evidence import Detail, DetectorThresholds
 from sunet.modeling.fusion import FUSION_REGISTRY
 from sunet.modeling.meta_arch import PanopticRCNN
-from sunet.runtime import check_device
-from sunet.standard_labels import CITYSCAPES, coco_labels
+from sunet.structures.joint_labels import join
+from sunet.structures.labels import LabelSpace
+from sunet.structures.standard_labels import CITYSCAPES, coco_labels
+from sunet.utils.devices import check_device
+from sunet.utils.errors import InputError
 
 
 class TrainedModel:

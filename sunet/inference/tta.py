@@ -12,10 +12,10 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from sunet.data.mapper import to_network_image
-from sunet.errors import InputError
-from sunet.modeling.box_masks import Size
 from sunet.modeling.evidence import Evidence
 from sunet.modeling.semantic_logits import SemanticLogits
+from sunet.structures.box_masks import Size
+from sunet.utils.errors import InputError
 
 View = tuple[Evidence, bool]  # and whether its image was flipped
 

@@ -5,7 +5,7 @@ from detectron2.layers import Conv2d, NaiveSyncBatchNorm
 from detectron2.utils import comm
 from torch import Tensor, nn
 
-from sunet.layers.conv import FoldingConv2d
+from sunet.ops.conv import FoldingConv2d
 
 
 class SyncBatchNorm(NaiveSyncBatchNorm):

@@ -5,7 +5,7 @@ from detectron2.modeling.roi_heads.fast_rcnn import fast_rcnn_inference_single_i
 from detectron2.structures import Boxes, Instances
 from torch import Tensor
 
-from sunet.modeling.box_masks import Size
+from sunet.structures.box_masks import Size
 
 
 def detect(

@@ -9,11 +9,11 @@ from detectron2.modeling.postprocessing import detector_postprocess
 from detectron2.structures import Boxes, Instances
 from torch import Tensor
 
-from sunet.modeling.box_masks import BoxMasks, Size
 from sunet.modeling.detections import detect
 from sunet.modeling.fusion.base import Fusion
 from sunet.modeling.label_maps import resize_labels
 from sunet.modeling.semantic_logits import SemanticLogits
+from sunet.structures.box_masks import BoxMasks, Size
 
 Detail = Literal["panoptic", "compact", "dense"]
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from sunet.modeling.box_masks import Size
+from sunet.structures.box_masks import Size
 
 
 def relabel(labels: Tensor, table: Tensor) -> Tensor:

@@ -7,8 +7,8 @@ from detectron2.structures import Boxes
 from torch import Tensor
 from torch.nn import functional as F
 
-from sunet.layers.roi_align import GatherROIAlign
 from sunet.modeling.semantic_logits import SemanticLogits
+from sunet.ops.roi_align import GatherROIAlign
 
 ROI_SIZE = 28
 

@@ -15,14 +15,14 @@ from detectron2.structures import Boxes, ImageList, Instances
 from detectron2.utils.events import get_event_storage
 from torch import Tensor, nn
 
-from sunet.layers.conv import fold_frozen_norms
-from sunet.layers.group_norm import make_group_norms_repeatable
 from sunet.modeling.evidence import DetectorThresholds, Evidence
 from sunet.modeling.fusion import FUSION_REGISTRY, Fusion
 from sunet.modeling.heads.instance import adapt_to_fast_path, mask_logits, score_proposals
 from sunet.modeling.losses import dice_loss, roi_loss, semantic_loss
 from sunet.modeling.semantic_logits import SemanticLogits
-from sunet.runtime import PRECISIONS, choose_precision
+from sunet.ops.conv import fold_frozen_norms
+from sunet.ops.group_norm import make_group_norms_repeatable
+from sunet.utils.devices import PRECISIONS, choose_precision
 
 
 class PanopticRCNN(GeneralizedRCNN):

@@ -8,11 +8,11 @@ from detectron2.modeling import BACKBONE_REGISTRY, FPN, Backbone, build_resnet_b
 from detectron2.modeling.backbone.fpn import LastLevelMaxPool, LastLevelP6P7
 from torch import nn
 
-from sunet.errors import InputError
 from sunet.layers.norm_act import SeparableConv, conv_norm_act
 from sunet.modeling.backbones.efficientnet import build_efficientnet_backbone
 from sunet.modeling.backbones.pb_resnet import build_pb_resnet_backbone
 from sunet.modeling.necks.convectional import ConvectionalNetwork
+from sunet.utils.errors import InputError
 
 
 @BACKBONE_REGISTRY.register()

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from sunet.modeling.box_masks import Size, Window
+from sunet.structures.box_masks import Size, Window
 
 # Interpolated values held at a time.
 CHUNK = 2**20

@@ -15,7 +15,7 @@ import sunet
 from sunet.checkpoint.conventions import CAFFE, TORCHVISION, Convention
 from sunet.checkpoint.loading import warm_start
 from sunet.checkpoint.weights import read_weights
-from sunet.pictures import read_picture
+from sunet.io.pictures import read_picture
 from tests.support import TINY, flags, pairs, training_sample, write_panoptic
 
 

@@ -12,12 +12,12 @@ from PIL import Image
 
 import sunet
 from sunet.config import config_for_set
+from sunet.data.formats.benchmarks import WILDDASH_EVALUATED, WILDDASH_FOLDS
 from sunet.data.loaders import train_batches
 from sunet.data.mapper import PanopticMapper
-from sunet.data.readers.benchmarks import WILDDASH_EVALUATED, WILDDASH_FOLDS
-from sunet.joint_labels import concept, find_channels, join
-from sunet.labels import Category, LabelSpace
-from sunet.standard_labels import CITYSCAPES, VIPER, coco_labels
+from sunet.structures.joint_labels import concept, find_channels, join
+from sunet.structures.labels import Category, LabelSpace
+from sunet.structures.standard_labels import CITYSCAPES, VIPER, coco_labels
 from tests.support import (
     TINY,
     described,

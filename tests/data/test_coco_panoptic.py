@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from sunet.segments import MAX_SEGMENTS
+from sunet.structures.segments import MAX_SEGMENTS
 from tests.support import (
     TINY,
     described,

@@ -21,7 +21,7 @@ from sunet.data.loaders import EvaluationBatches
 from sunet.data.registry import register_dataset
 from sunet.evaluation.evaluators import PanopticQualityEvaluator, SemanticIoUEvaluator
 from sunet.evaluation.mask_ap import CityscapesAPEvaluator, CocoAPEvaluator, mask_ap_evaluator
-from sunet.labels import LabelSpace
+from sunet.structures.labels import LabelSpace
 from tests.support import load_ids, official_pq, read_all, save_ids, write_panoptic
 
 

@@ -13,7 +13,7 @@ from torch.testing import assert_close
 import sunet
 from sunet.checkpoint.weights import describe_model
 from sunet.inference.classes import set_class_counts
-from sunet.standard_labels import CITYSCAPES
+from sunet.structures.standard_labels import CITYSCAPES
 from tests.support import TINY, pairs
 
 

@@ -8,7 +8,7 @@ from cityscapesscripts.preparation.createPanopticImgs import convert2panoptic
 from PIL import Image
 
 import sunet
-from sunet.naming import unique_names
+from sunet.io.naming import unique_names
 from tests.support import load_ids, official_pq, save_picture, write_panoptic
 
 

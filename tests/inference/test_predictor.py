@@ -14,10 +14,10 @@ import sunet
 from sunet.checkpoint.weights import read_weights
 from sunet.demo.scenes import write_scenes
 from sunet.inference.tta import merge_views
+from sunet.io.pictures import picture_size, read_picture
 from sunet.modeling.evidence import Evidence
 from sunet.modeling.semantic_logits import SemanticLogits
-from sunet.pictures import picture_size, read_picture
-from sunet.segments import Panoptic
+from sunet.structures.segments import Panoptic
 from tests.support import read_all, write_panoptic
 
 

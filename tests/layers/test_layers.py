@@ -8,12 +8,12 @@ from torch.testing import assert_close
 
 from sunet.layers import deform_conv
 from sunet.layers.attention import CBAM, SqueezeExcitation
-from sunet.layers.conv import FoldingConv2d, bake_norms, fold_frozen_norms
-from sunet.layers.group_norm import RepeatableGroupNorm
 from sunet.layers.norm_act import SeparableConv
 from sunet.layers.pixel_relation import PixelRelationBlock
 from sunet.layers.recompute import recomputed
-from sunet.layers.roi_align import GatherROIAlign
+from sunet.ops.conv import FoldingConv2d, bake_norms, fold_frozen_norms
+from sunet.ops.group_norm import RepeatableGroupNorm
+from sunet.ops.roi_align import GatherROIAlign
 
 
 def assert_same_with_gradients(ours, theirs, inputs, tolerance=1e-4):

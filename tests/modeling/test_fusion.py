@@ -13,11 +13,11 @@ from torch.nn import functional as F
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from sunet.data.masks import SegmentMasks
-from sunet.modeling.box_masks import BoxMasks
 from sunet.modeling.fusion import AdaptiveFusion, HeuristicMerge, PanopticHead
 from sunet.modeling.fusion.base import expected_ious
 from sunet.modeling.semantic_logits import SemanticLogits
+from sunet.structures.box_masks import BoxMasks
+from sunet.structures.masks import SegmentMasks
 
 S, K, H, W = 4, 3, 58, 83
 LIMIT = 150

@@ -16,7 +16,7 @@ from sunet.checkpoint.weights import read_weights
 from sunet.config import shipped_configs
 from sunet.data.catalog import open_dataset
 from sunet.data.registry import register_dataset
-from sunet.pictures import read_picture
+from sunet.io.pictures import read_picture
 from tests.support import TINY, pairs, training_sample
 
 PARAMETERS = {

@@ -18,13 +18,13 @@ from torch.testing import assert_close
 
 import sunet
 from sunet.checkpoint.weights import BOTTOM_UP, _rename_classifier
-from sunet.data.masks import SegmentMasks
 from sunet.modeling.backbones.efficientnet import EfficientNetEncoder
 from sunet.modeling.heads.deformable_semantic import DeformableSemanticHead
 from sunet.modeling.heads.efficientps_semantic import EfficientPSSemanticHead
 from sunet.modeling.heads.rpn import SparseRPN
 from sunet.modeling.losses import dice_loss, roi_loss, semantic_loss
 from sunet.modeling.semantic_logits import SemanticLogits
+from sunet.structures.masks import SegmentMasks
 from tests.support import TINY, pairs, training_sample
 
 SHAPES = {f"p{level}": ShapeSpec(channels=8, stride=2**level) for level in range(2, 7)}

@@ -10,10 +10,10 @@ from detectron2.modeling import BACKBONE_REGISTRY, Backbone
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from sunet.errors import InputError
-from sunet.layers.conv import FoldingConv2d
 from sunet.layers.norm_act import SyncBatchNorm
 from sunet.layers.recompute import recomputed
+from sunet.ops.conv import FoldingConv2d
+from sunet.utils.errors import InputError
 
 # The stages whose outputs are tapped, under a ResNet's names, so that any neck takes either.
 TAPS = {1: "res2", 2: "res3", 4: "res4"}

@@ -8,9 +8,9 @@ from detectron2.layers import ShapeSpec
 from detectron2.modeling import BACKBONE_REGISTRY, ResNet, build_resnet_backbone
 from torch import nn
 
-from sunet.errors import InputError
 from sunet.layers.attention import CBAM, SqueezeExcitation
 from sunet.layers.pixel_relation import PixelRelationBlock
+from sunet.utils.errors import InputError
 
 BLOCKS: dict[str, Callable[[int], nn.Module]] = {
     "pixel_relation": PixelRelationBlock,

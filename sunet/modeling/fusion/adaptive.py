@@ -13,16 +13,10 @@ from detectron2.config import CfgNode, configurable
 from detectron2.structures import Instances
 from torch.nn import functional as F
 
-from sunet.modeling.box_masks import BoxMasks, Size
-from sunet.modeling.fusion.base import (
-    FUSION_REGISTRY,
-    Fusion,
-    PanopticOutput,
-    prune,
-    stuff_owners,
-)
+from sunet.modeling.fusion.base import FUSION_REGISTRY, Fusion, PanopticOutput, prune, stuff_owners
 from sunet.modeling.label_maps import resize_labels
 from sunet.modeling.semantic_logits import SemanticLogits
+from sunet.structures.box_masks import BoxMasks, Size
 
 
 @FUSION_REGISTRY.register()

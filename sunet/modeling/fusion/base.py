@@ -13,10 +13,10 @@ from detectron2.structures import Boxes, Instances
 from detectron2.utils.registry import Registry
 from torch import Tensor, nn
 
-from sunet.modeling.box_masks import BoxMasks, Size
 from sunet.modeling.detections import detect
 from sunet.modeling.label_maps import relabel, resize_labels
 from sunet.modeling.semantic_logits import SemanticLogits
+from sunet.structures.box_masks import BoxMasks, Size
 
 FUSION_REGISTRY = Registry("SUNET_FUSION")
 

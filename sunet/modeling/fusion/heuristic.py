@@ -3,9 +3,9 @@
 from detectron2.modeling.postprocessing import detector_postprocess
 from detectron2.structures import Instances
 
-from sunet.modeling.box_masks import BoxMasks, Size
 from sunet.modeling.fusion.base import FUSION_REGISTRY, Fusion, PanopticOutput, prune, stuff_owners
 from sunet.modeling.semantic_logits import SemanticLogits
+from sunet.structures.box_masks import BoxMasks, Size
 
 
 @FUSION_REGISTRY.register()

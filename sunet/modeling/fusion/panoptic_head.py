@@ -18,11 +18,11 @@ from detectron2.structures import Instances
 from torch import Tensor
 from torch.nn import functional as F
 
-from sunet.modeling.box_masks import BoxMasks, Size, Window, pixel_windows
 from sunet.modeling.detections import detect
 from sunet.modeling.fusion.base import FUSION_REGISTRY, Fusion, MaskHead, PanopticOutput, prune
 from sunet.modeling.label_maps import relabel, resize_labels
 from sunet.modeling.semantic_logits import SemanticLogits
+from sunet.structures.box_masks import BoxMasks, Size, Window, pixel_windows
 
 IGNORE = -1
 

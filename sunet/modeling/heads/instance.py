@@ -14,8 +14,8 @@ from detectron2.modeling.proposal_generator.rpn import RPN
 from detectron2.structures import Boxes, Instances
 from torch import Tensor, nn
 
-from sunet.layers.linear import Float32Linear, WideLinear
-from sunet.layers.roi_align import GatherROIAlign
+from sunet.ops.linear import Float32Linear, WideLinear
+from sunet.ops.roi_align import GatherROIAlign
 
 
 class ChannelsLastPooler(ROIPooler):

@@ -10,8 +10,8 @@ from fvcore.nn.weight_init import c2_xavier_fill
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from sunet.errors import InputError
 from sunet.layers.attention import SqueezeExcitation
+from sunet.utils.errors import InputError
 
 
 class ConvectionalNetwork(FPN):

@@ -1,0 +1,34 @@
+"""Our config keys, all under `SUNET`."""
+
+from detectron2.config import CfgNode
+
+from sunet.config.data_keys import add_data_keys
+from sunet.config.inference_keys import add_inference_keys
+from sunet.config.model_keys import add_model_keys
+
+
+def add_sunet_config(cfg: CfgNode) -> None:
+    """Add the `SUNET` node to a Detectron2 config. No other key changes."""
+    if "SUNET" in cfg:
+        return
+    cfg.SUNET = node = CfgNode()
+    add_model_keys(node)
+    add_inference_keys(node)
+    add_data_keys(node)
+
+    node.INPUT = CfgNode()
+    node.INPUT.MAX_SIDE = 0  # larger pictures are scaled down before all else; 0 for no limit
+    node.INPUT.SCALE_RANGE = []  # [low, high]: scale at random, then crop to the size before
+    node.INPUT.OBJECT_CROPS = 0.0  # share of the crops that are placed on an object
+    node.INPUT.TTA_SCALES = [0.75, 1.0, 1.25, 1.5]  # used if TEST.AUG.MIN_SIZES is empty
+
+    node.DATA.HOLDOUT = 0.0  # share of each training set to validate on if DATASETS.TEST is empty
+    node.DATA.REPEAT = 1.0  # how often an epoch draws each image
+    # [set, KEY, VALUE] for the input, repeat and fusion keys of one data set, which is given by its
+    # name or as coco, cityscapes, kitti, vistas, viper or wilddash.
+    node.DATA.PER_SET = [["vistas", "SUNET.INPUT.MAX_SIDE", 1920]]
+
+    # Keys that training chooses from its data and weights. Setting a key takes it off this list.
+    node.AUTO = ["SUNET.BLOCK.GAIN"]
+    node.KEEP_CHECKPOINTS = 5  # how many periodic checkpoints stay on disk; 0 keeps all
+    node.NEEDS_WEIGHTS = ""  # what MODEL.WEIGHTS must be, for a recipe that has no default

@@ -1,0 +1,1 @@
+"""Predictions on disk, one module for each kind of output."""

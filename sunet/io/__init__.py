@@ -1,0 +1,1 @@
+"""Files: pictures, videos, COCO panoptic labels, and writes that are never left half done."""

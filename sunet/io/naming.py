@@ -1,0 +1,39 @@
+"""Where outputs go: never over an input, and never two to one name."""
+
+import os
+from collections import Counter
+from collections.abc import Collection, Sequence
+from pathlib import Path, PurePosixPath
+
+from sunet.utils.errors import InputError
+
+
+def unique_names(paths: Sequence[Path], wanted: Sequence[str]) -> list[str]:
+    """Names that stay inside the output folder, and differ even where case is ignored.
+
+    Those that would clash get their folders, then their suffix, then a number.
+    """
+    names = [
+        path.stem if ".." in PurePosixPath(name).parts or name.startswith("/") else name
+        for path, name in zip(paths, wanted)
+    ]
+    absolute = [Path(os.path.normpath(path.absolute())) for path in paths]
+    root = os.path.commonpath([path.parent for path in absolute]) if paths else ""
+    for longer in (
+        lambda n, _: absolute[n].relative_to(root).with_suffix("").as_posix(),
+        lambda n, name: f"{name}_{paths[n].suffix[1:]}",
+        lambda n, name: f"{name}_{n}",
+    ):
+        uses = Counter(name.casefold() for name in names)
+        names = [
+            longer(n, name) if uses[name.casefold()] > 1 else name for n, name in enumerate(names)
+        ]
+    return names
+
+
+def refuse_inputs_in(folder: Path, inputs: Collection[Path]) -> None:
+    places = {file.parent for file in inputs} | {
+        f.resolve().parent for f in inputs if f.is_symlink()
+    }
+    if any(place.resolve().is_relative_to(folder.resolve()) for place in places):
+        raise InputError(f"{folder}: holds input files, which could be overwritten. Change --out")

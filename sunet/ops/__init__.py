@@ -1,0 +1,1 @@
+"""Fast kernels. They give the results of the plain layers that they stand in for."""

@@ -1,0 +1,59 @@
+"""RoIAlign (He et al., 2017) as a weighted gather on channels-last features."""
+
+import torch
+from detectron2.layers import ROIAlign
+from torch import Tensor
+
+from sunet.ops.gather import weighted_gather
+
+
+class GatherROIAlign(ROIAlign):
+    """Detectron2's `ROIAlign` in the features' own precision, and faster on a CPU."""
+
+    def forward(self, features: Tensor, rois: Tensor) -> Tensor:
+        """(B, C, H, W) features and (R, 5) rows of image, x0, y0, x1, y1 -> (R, C, h, w)."""
+        if not features.is_cpu or torch.jit.is_tracing():
+            return super().forward(features.float(), rois).to(features.dtype)
+
+        _, channels, height, width = features.shape
+        bins_y, bins_x = self.output_size
+        if not len(rois):
+            return features.new_zeros(0, channels, bins_y, bins_x)
+        table = features.permute(0, 2, 3, 1).reshape(-1, channels)
+        boxes = rois[:, 1:] * self.spatial_scale - (0.5 if self.aligned else 0)
+        sizes = (boxes[:, 2:] - boxes[:, :2]).clamp(min=0 if self.aligned else 1)
+        ys, y_weights = self._axis(boxes[:, 1], sizes[:, 1], bins_y, height)
+        xs, x_weights = self._axis(boxes[:, 0], sizes[:, 0], bins_x, width)
+
+        ys = (ys + rois[:, 0].int().view(-1, 1, 1) * height) * width
+        rows = ys[:, :, None, :, None] + xs[:, None, :, None, :]
+        weights = y_weights[:, :, None, :, None] * x_weights[:, None, :, None, :]
+        per_bin = (len(rois) * bins_y * bins_x, -1)
+        pooled = weighted_gather(table, rows.view(per_bin), weights.view(per_bin))
+        return pooled.view(-1, bins_y, bins_x, channels).permute(0, 3, 1, 2)
+
+    def _axis(self, start: Tensor, size: Tensor, bins: int, limit: int) -> tuple[Tensor, Tensor]:
+        """Along one axis, the J pixels that each bin averages and their weights: (R, bins, J)."""
+        bin_size = (size / bins).view(-1, 1, 1)
+        if self.sampling_ratio > 0:
+            samples = torch.full_like(bin_size, self.sampling_ratio)
+        else:
+            samples = bin_size.ceil()
+        sample = torch.arange(max(int(samples.max()), 1))
+        position = torch.arange(bins)[:, None] + (sample + 0.5) / samples.clamp(min=1)
+        position = start.view(-1, 1, 1) + position * bin_size
+        counted = (sample < samples) & (position >= -1) & (position <= limit)
+        share = counted / samples.clamp(min=1)
+
+        position = position.clamp(0, limit - 1)
+        low = position.int()
+        fraction = position - low
+        pixels = torch.cat([low, low + 1], dim=2)
+        weights = torch.cat([share * (1 - fraction), share * fraction], dim=2)
+        if self.sampling_ratio <= 0:
+            # These samples are at most a pixel apart, so neighbours share pixels: list each once.
+            first, span = low[..., :1], len(sample) + 1
+            slots = (pixels - first).clamp(max=span - 1).long()
+            weights = weights.new_zeros(*low.shape[:2], span).scatter_add_(2, slots, weights)
+            pixels = first + torch.arange(span, dtype=torch.int32)
+        return pixels.clamp(max=limit - 1), weights

@@ -1,0 +1,133 @@
+"""A panoptic segmentation: one id per pixel, and what each id stands for."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from PIL import Image
+
+from sunet.structures.labels import UNLABELLED, Category, LabelSpace
+from sunet.structures.runs import Runs
+from sunet.utils.errors import InputError, name_some
+
+VOID = 0  # the id of pixels that no score counts, and of those that a prediction leaves open
+BACKGROUND = -1  # in true labels only: none of the classes is here, so a segment here is wrong
+MAX_SEGMENTS = 10_000
+
+
+class Meaning(NamedTuple):
+    """What an id stands for, before its pixels are measured."""
+
+    category: Category
+    iscrowd: bool = False
+    score: float | None = None
+
+
+@dataclass(frozen=True)
+class Segment:
+    """One object, or one class of stuff, in one image."""
+
+    id: int
+    category: int  # the data set's own id
+    name: str
+    isthing: bool
+    iscrowd: bool
+    score: float | None  # predicted things only
+    box: tuple[int, int, int, int]  # x0, y0, x1, y1
+    area: int
+
+
+def check_segment_limit(count: int) -> None:
+    if count > MAX_SEGMENTS:
+        raise InputError(
+            f"{count:,} segments in one image are over the limit of {MAX_SEGMENTS:,}. Cut it up"
+        )
+
+
+def id_mismatches(runs: Runs, listed: Iterable[int]) -> list[str]:
+    """What is wrong, if the ids in a map are not the listed ones."""
+    found, listed = set(runs.ids.tolist()) - {VOID, BACKGROUND}, set(listed) - {VOID}
+    faults = []
+    if unlisted := sorted(found - listed):
+        faults.append(
+            f"id {name_some(unlisted)} is in the PNG but not in the JSON's segments_info. "
+            "List it, or paint it black; label PNGs must not be resized or saved lossily"
+        )
+    if absent := sorted(listed - found):
+        faults.append(
+            f"id {name_some(absent)} is in the JSON's segments_info but not in the PNG. "
+            "Remove the entry, or export the labels again"
+        )
+    return faults
+
+
+class Panoptic:
+    """One image's segments, true or predicted.
+
+    Attributes:
+        ids: (H, W) int32 segment ids, or `VOID` or `BACKGROUND`.
+        segments: one entry for each other id in the map, and no more.
+    """
+
+    def __init__(
+        self, ids: np.ndarray, meanings: Mapping[int, Meaning], runs: Runs | None = None
+    ) -> None:
+        check_segment_limit(len(meanings))
+        self.ids = ids
+        self.runs = runs or Runs(ids)
+        if faults := id_mismatches(self.runs, meanings):
+            raise InputError("\n".join(faults))
+        found = {id: position for position, id in enumerate(self.runs.ids.tolist())}
+        boxes, areas = self.runs.boxes.tolist(), self.runs.areas.tolist()
+        self.segments = [
+            Segment(
+                id, c.id, c.name, c.isthing, crowd, score, tuple(boxes[found[id]]), areas[found[id]]
+            )
+            for id, (c, crowd, score) in meanings.items()
+        ]
+
+    @classmethod
+    def from_output(cls, output: dict[str, Any], labels: LabelSpace) -> "Panoptic":
+        """Read `output["panoptic_seg"]` of a Detectron2 model whose classes are `labels`."""
+        ids, segments_info = output["panoptic_seg"]
+        meanings = {
+            info["id"]: Meaning(labels.predicted_category(info), score=info.get("score"))
+            for info in segments_info
+        }
+        ids = ids.cpu().numpy()
+        for id in [id for id, meaning in meanings.items() if meaning.category == UNLABELLED]:
+            ids = np.where(ids == id, VOID, ids)
+            del meanings[id]
+        return cls(ids, meanings)
+
+    @classmethod
+    def from_codes(
+        cls, codes: np.ndarray, decode: Callable[[int], tuple[int, Meaning] | None]
+    ) -> "Panoptic":
+        """From an (H, W) map of a data set's own codes; `decode` gives id and meaning, or None."""
+        runs = Runs(codes)
+        decoded = [decode(code) for code in runs.ids.tolist()]
+        ids = np.array([VOID if entry is None else entry[0] for entry in decoded], dtype=np.int32)
+        return cls(runs.paint(ids), dict(entry for entry in decoded if entry is not None))
+
+    def resized(self, size: tuple[int, int], labels: LabelSpace) -> "Panoptic":
+        """At another height and width, for drawing. Segments that vanish are dropped."""
+        ids = np.asarray(Image.fromarray(self.ids).resize(size[::-1], Image.Resampling.NEAREST))
+        meanings = {
+            s.id: Meaning(labels.by_id[s.category], s.iscrowd, s.score) for s in self.segments
+        }
+        runs = Runs(ids)
+        return Panoptic(ids, {id: meanings[id] for id in runs.ids.tolist() if id in meanings}, runs)
+
+    def paint(self, values: Mapping[int, Any], default: Any, dtype: Any) -> np.ndarray:
+        """(H, W, ...) each pixel's entry in `values`, by segment id, or else `default`."""
+        table = [values.get(id, default) for id in self.runs.ids.tolist()]
+        return self.runs.paint(np.array(table, dtype=dtype))
+
+    def channels(self, channel_of_category: Mapping[int, int]) -> dict[int, int]:
+        """The semantic channel of each segment id, and of the background if that has one."""
+        categories = {BACKGROUND: UNLABELLED.id} | {s.id: s.category for s in self.segments}
+        return {
+            id: channel_of_category[c] for id, c in categories.items() if c in channel_of_category
+        }

@@ -1,0 +1,1 @@
+"""What every layer needs: errors, logs, devices, threads and tables."""
