@@ -42,6 +42,12 @@ def seeded():
     torch.manual_seed(0)
 
 
+@pytest.fixture(scope="session", params=["cpu", "cuda"][: 1 + torch.cuda.is_available()])
+def device(request):
+    """Each kind of device that this machine has."""
+    return request.param
+
+
 @pytest.fixture(scope="session")
 def real():
     """The folder with kitti/, coco/ and labels/."""

@@ -1,15 +1,13 @@
 """The label space: class names, thing or stuff, and data set ids against training ids."""
 
-import colorsys
 import re
 import unicodedata
-import zlib
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-Color = tuple[int, int, int]
+from sunet.structures.colors import Color, distinct_colors
 
 
 def name_key(name: str) -> str:
@@ -19,22 +17,21 @@ def name_key(name: str) -> str:
 
 @dataclass(frozen=True)
 class Category:
-    """A class as its data set knows it. Things are countable; stuff is not."""
+    """A class as its data set knows it. Things are countable, and colour is no part of its identity."""
 
     id: int
     name: str
     isthing: bool
     color: Color = field(compare=False)
+    has_own_color: bool = field(default=True, compare=False)
 
     @classmethod
     def named(
         cls, id: int, name: str, isthing: bool, color: Sequence[int] | None = None
     ) -> "Category":
-        """Without a colour, derive one from the name, so that it is the same in every run."""
+        """Without a colour, the class gets one from the `LabelSpace` that it joins."""
         if color is None:
-            seed = zlib.crc32(name.encode())
-            hue, depth = seed % 360 / 360, seed // 360 % 4 / 10
-            color = [int(255 * c) for c in colorsys.hsv_to_rgb(hue, 0.55 + depth, 1 - depth)]
+            return cls(id, name, isthing, (128, 128, 128), has_own_color=False)
         red, green, blue = (int(channel) for channel in color)
         return cls(id, name, isthing, (red, green, blue))
 
@@ -62,9 +59,13 @@ class LabelSpace:
         self.background = UNLABELLED in ordered
         uses = Counter((c.name, c.isthing) for c in ordered)
         # Classes are matched and reported by name, so namesakes are told apart by their ids.
-        self.categories = tuple(
+        named = [
             replace(c, name=f"{c.name} ({c.id})") if uses[c.name, c.isthing] > 1 else c
             for c in ordered
+        ]
+        colors = distinct_colors(c.color for c in named if c.has_own_color)
+        self.categories = tuple(
+            c if c.has_own_color else replace(c, color=next(colors)) for c in named
         )
         self.stuff = tuple(c for c in self.categories if not c.isthing)
         self.things = tuple(c for c in self.categories if c.isthing)

@@ -5,7 +5,7 @@ import torch
 from sunet.utils.errors import InputError
 from sunet.utils.system import core_count
 
-PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16}
+PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def default_device() -> str:
@@ -13,10 +13,14 @@ def default_device() -> str:
 
 
 def check_device(name: str) -> None:
+    """Refuse a device that is absent, full or without a driver, and give torch's reason."""
     try:
         torch.zeros(1, device=name)
-    except (RuntimeError, AssertionError):
-        raise InputError(f"MODEL.DEVICE is {name!r}, which this machine does not have") from None
+    except (RuntimeError, AssertionError) as error:
+        cause = str(error).strip().splitlines()[0]
+        full = "out of memory" in cause
+        fix = "Stop what fills it, or choose another" if full else "MODEL.DEVICE cpu does without"
+        raise InputError(f"MODEL.DEVICE {name!r} cannot be used ({cause}). {fix}") from None
 
 
 def default_workers() -> int:
@@ -25,13 +29,13 @@ def default_workers() -> int:
 
 
 def choose_precision(setting: str, device: torch.device) -> str:
-    """Resolve "auto" to bf16 where the hardware computes it natively, and to fp32 elsewhere."""
+    """Resolve "auto": bf16 where it is native, and otherwise fp16 on a GPU and fp32 on a CPU."""
     if setting in PRECISIONS:
         return setting
     if setting != "auto":
-        raise InputError(f"SUNET.PRECISION is {setting!r}; use auto, bf16 or fp32")
+        raise InputError(f"SUNET.PRECISION is {setting!r}; use auto, bf16, fp16 or fp32")
     if device.type == "cuda":
-        native = torch.cuda.get_device_capability(device)[0] >= 8
-    else:
-        native = device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
-    return "bf16" if native else "fp32"
+        generation = torch.cuda.get_device_capability(device)[0]
+        # Cards before Volta have no fast fp16, and those before Ampere no bf16.
+        return "bf16" if generation >= 8 else "fp16" if generation == 7 else "fp32"
+    return "bf16" if device.type == "cpu" and torch.cpu._is_avx512_bf16_supported() else "fp32"
