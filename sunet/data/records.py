@@ -43,6 +43,12 @@ class ReadOptions:
         stuff: names of the stuff classes, for files that do not mark them.
         known: classes of the model or training set at hand, which stand in for `stuff`.
         whole: take all of a data set that has no official split, and that we would divide.
+        format: the name of the layout, where guessing fails.
+        unlabelled: what pixels without a label are: "background", which is none of the classes, or
+            "ignore". Each format has its default.
+        keep_empty: pictures without any label show nothing but background, and are not left out.
+        exif: whether labels were drawn on photos as their EXIF tag turns them, "apply", or on the
+            stored pixels, "ignore". By default the sizes that the labels state settle it.
     """
 
     split: str = "val"
@@ -50,6 +56,10 @@ class ReadOptions:
     stuff: tuple[str, ...] | None = None
     known: LabelSpace | None = None
     whole: bool = False
+    format: str | None = None
+    unlabelled: str | None = None
+    keep_empty: bool = False
+    exif: str | None = None
 
     def stuff_keys(self) -> set[str] | None:
         """The `name_key` of each stuff class, if they are known."""
