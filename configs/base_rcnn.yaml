@@ -39,6 +39,13 @@ MODEL:
   SEM_SEG_HEAD:
     NUM_CLASSES: 19  # stuff and things
     IGNORE_VALUE: -1
+SUNET:
+  AUTO:  # These follow the starting weights, unless you set them.
+    - INPUT.FORMAT
+    - MODEL.PIXEL_MEAN
+    - MODEL.PIXEL_STD
+    - MODEL.RESNETS.STRIDE_IN_1X1
+    - SUNET.BLOCK.GAIN
 INPUT:
   FORMAT: "RGB"
   MASK_FORMAT: "bitmask"

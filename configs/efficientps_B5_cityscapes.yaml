@@ -35,6 +35,8 @@ SUNET:
     MAX_SIDE: 2048
     SCALE_RANGE: [0.5, 2.0]
     TTA_SCALES: [0.75, 1.0, 1.25, 1.5, 1.75, 2.0]
+  DATA:
+    PER_SET: [["vistas", "SUNET.INPUT.MAX_SIDE", 1920]]
 DATASETS:
   TRAIN: ["cityscapes_fine_panoptic_train"]
   TEST: ["cityscapes_fine_panoptic_val"]

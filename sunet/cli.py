@@ -1,128 +1,159 @@
-"""The command line: argument parsing and calls, nothing else."""
+"""The command line. It parses, calls `sunet.api` and prints; each flag is a keyword there."""
 
 import argparse
-import importlib
-from collections.abc import Callable, Sequence
+import json
+import os
+import signal
+import sys
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
-from sunet.commands import DEFAULT_CONFIG, run_command
+from detectron2.engine import default_argument_parser
+from PIL import Image
 
-DATA = "a data set: a folder, a COCO JSON or a registered name"
-COMMANDS = {  # the function under sunet.commands, and the help
-    "demo": ("models.demo", "Train and score a small SUNet on generated street scenes"),
-    "train": ("models.train", "Train on your data"),
-    "eval": ("models.evaluate", "Score a checkpoint on a data set: PQ, mask AP and mIoU"),
-    "predict": ("models.predict", "Label pictures and videos"),
-    "score": ("labels.score", "Compute PQ of any model's COCO panoptic output"),
-    "check": ("labels.check", "Find every problem in a data set, and show what it holds"),
-    "export": ("models.export", "Write a checkpoint as ONNX"),
-}
+import sunet
+from sunet import api
+from sunet.config import get_config
+from sunet.demo.run import run_demo
+from sunet.engine.experiment import run_experiment
+from sunet.engine.launch import Cluster, launch
+from sunet.engine.starting_config import DEFAULT_CONFIG
+from sunet.evaluation.tables import without_nan
+from sunet.utils.errors import InputError, Stopped
+from sunet.utils.logs import log_to_terminal
+from sunet.utils.system import import_modules, keep_freed_memory
+
+DATA = "a data set: a folder, a label file or a registered name"
+MODEL = "a file, a run's folder, a URL, hf://OWNER/REPO/FILE, or coco"
+
+AddArgument = Callable[..., Any]
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     """`sunet`"""
-    args = build_parser().parse_args(argv)
-    _start(COMMANDS[args.command][0], args)
+    options = vars(build_parser().parse_args(argv))
+    command, as_json = options.pop("command"), options.pop("json", False)
+    with _as_a_command(sys.stderr if as_json else sys.stdout):
+        import_modules(options["imports"] if "num_gpus" in options else options.pop("imports"))
+        result = command(**options)
+        if as_json:
+            print(json.dumps(without_nan(result)))
 
 
 def train_net(argv: Sequence[str] | None = None) -> None:
     """`train_net.py`"""
-    from detectron2.engine import default_argument_parser  # imports torch
-
     parser = default_argument_parser()
+    _imports(parser.add_argument)
     args = parser.parse_args(argv)
     if not args.config_file:
         parser.error("--config-file is required")
     if args.num_machines == 1 and args.dist_url == parser.get_default("dist_url"):
-        args.dist_url = "auto"  # Detectron2's fixed port would allow one run at a time
-    args.config, args.overrides = args.config_file, args.opts
-    _start("models.train_net", args)
+        args.dist_url = "auto"  # Detectron2's fixed port would allow one run at a time.
+    with _as_a_command(sys.stdout):
+        cluster = Cluster(
+            args.num_gpus, args.num_machines, args.machine_rank, args.dist_url, args.imports
+        )
+        cfg = get_config(args.config_file, args.opts)
+        launch(partial(run_experiment, cfg, args.resume, args.eval_only), cluster, cfg.MODEL.DEVICE)
 
 
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("sunet", description="Panoptic segmentation on Detectron2.")
-    subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    parser.add_argument("--version", action="version", version=f"sunet {sunet.__version__}")
+    subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    def command(name: str, *groups: Callable[[Any], None]) -> Callable[..., Any]:
-        subparser = subparsers.add_parser(
-            name, help=COMMANDS[name][1], description=COMMANDS[name][1]
-        )
-        for add_group in groups:
+    def command(name: str, function: Callable, summary: str, *groups: Callable) -> AddArgument:
+        subparser = subparsers.add_parser(name, help=summary, description=summary)
+        subparser.set_defaults(command=function)
+        for add_group in (*groups, _imports):
             add_group(subparser.add_argument)
         return subparser.add_argument
 
-    add = command("demo", _overrides)
+    summary = "Train and score a small SUNet on generated street scenes"
+    add = command("demo", run_demo, summary, _overrides)
     add("--out", type=Path, default=Path("output/demo"), metavar="DIR", help="default: output/demo")
 
-    add = command("train", _data, _overrides, _processes)
+    add = command("train", api.train, "Train on your data", _data, _overrides, _processes)
     add("data", nargs="+", metavar="DATA", help=DATA)
-    add("--out", type=Path, required=True, metavar="DIR", help="for checkpoints and logs")
+    add("--out", required=True, metavar="DIR", help="for checkpoints and logs")
     add("--val", action="append", metavar="DATA", help="default: a held-out tenth of DATA")
-    add("--val-images", type=Path, metavar="DIR", help="--images for the validation set")
-    add("--config", metavar="NAME_OR_FILE", help=f"default: {DEFAULT_CONFIG}")
+    add("--val-images", metavar="DIR", help="--images for the validation set")
+    add("--from", dest="start", metavar="MODEL", help=f"start from {MODEL}")
+    add("--config", metavar="NAME_OR_FILE", help=f"default: that of --from, or {DEFAULT_CONFIG}")
     add("--steps", type=_positive, metavar="N", help="fit the schedule into this many steps")
     add("--resume", action="store_true", help="continue from the last checkpoint in DIR, if any")
 
-    add = command("eval", _model, _inference, _data, _overrides, _processes)
+    running = _model, _inference, _data, _overrides, _processes
+    summary = "Score a model on a data set: PQ, mask AP and mIoU"
+    add = command("eval", api.evaluate, summary, *running)
     add("data", metavar="DATA", help=DATA)
-    add("--out", type=Path, metavar="DIR", help="for the report")
+    add("--out", metavar="DIR", help="for the report")
+    add("--all-images", action="store_true", help="also score the pictures that it was trained on")
 
-    add = command("predict", _model, _inference, _data, _overrides)
-    add(
-        "inputs",
-        nargs="+",
-        metavar="INPUT",
-        help="pictures, videos, folders, globs, or one data set",
-    )
-    add("--out", type=Path, required=True, metavar="DIR", help="for labels and overlays")
+    add = command("predict", api.predict, "Label pictures and videos", *running)
+    add("inputs", nargs="+", metavar="INPUT", help="pictures, videos, folders, globs or a data set")
+    add("--out", required=True, metavar="DIR", help="for labels and overlays")
 
-    add = command("score", _data)
+    add = command("score", api.score, "Compute PQ of any model's COCO panoptic output", _data)
     add("truth", metavar="TRUTH", help=DATA)
-    add("prediction", type=Path, metavar="PREDICTION", help="a COCO panoptic JSON")
+    add("prediction", metavar="PREDICTION", help="a COCO panoptic JSON, or its folder")
     add("--json", action="store_true", help="print the scores as one JSON object")
-    add("--out", type=Path, metavar="DIR", help="for the report")
+    add("--out", metavar="DIR", help="for the report")
 
-    add = command("check", _data)
+    add = command(
+        "check", _check, "Find every problem in a data set, and show what it holds", _data
+    )
     add("data", metavar="DATA", help=DATA)
-    add("--out", type=Path, metavar="DIR", help="for the labels drawn over the pictures")
+    add("--out", metavar="DIR", help="for the labels drawn over the pictures")
 
-    add = command("export", _model, _overrides)
-    add("--out", type=Path, required=True, metavar="FILE.onnx")
+    add = command("export", api.export, "Write a model to hand on", _model, _overrides)
+    add("--out", required=True, metavar="FILE", help="FILE.pth for its weights, or FILE.onnx")
     return parser
 
 
-def _model(add: Callable[..., Any]) -> None:
-    add("checkpoint", metavar="CHECKPOINT", help="such as DIR/model_final.pth")
+def _check(data: str, **options: Any) -> None:
+    if problems := api.check(data, **options):
+        raise InputError(f"{data} has {problems} problem{'s' * (problems > 1)}")
+    print("No problems found")
+
+
+def _model(add: AddArgument) -> None:
+    add("model", metavar="MODEL", help=MODEL)
     add("--config", metavar="NAME_OR_FILE", help="for weights that hold no config")
 
 
-def _inference(add: Callable[..., Any]) -> None:
+def _inference(add: AddArgument) -> None:
+    add("--conf", type=float, metavar="P", help="the score from which an object counts")
     add("--tta", action="store_true", help="average over flips and scales: slower, often better")
     add("--compile", action="store_true", help="use torch.compile; see docs/speed.md")
 
 
-def _data(add: Callable[..., Any]) -> None:
-    add(
-        "--stuff",
-        type=_names,
-        metavar="NAME,...",
-        help="the stuff classes, if the files do not say",
-    )
-    add("--images", type=Path, metavar="DIR", help="the pictures, if the layout does not say where")
+def _data(add: AddArgument) -> None:
+    add("--stuff", metavar="NAME,...", help="the stuff classes, if the files do not say")
+    add("--images", metavar="DIR", help="the pictures, if the layout does not say where")
+    add("--format", metavar="NAME", help="the layout of the labels, if guessing fails")
+    add("--unlabelled", choices=("background", "ignore"), help="what pixels without a label are")
+    add("--exif", choices=("apply", "ignore"), help="whether labels were drawn on turned photos")
+    summary = "pictures without labels show only background, and are not left out"
+    add("--keep-empty", action="store_true", default=None, help=summary)
 
 
-def _overrides(add: Callable[..., Any]) -> None:
+def _overrides(add: AddArgument) -> None:
     options = {"nargs": 2, "action": "extend", "default": [], "metavar": ("KEY", "VALUE")}
     add("--set", dest="overrides", help="change a config value; may be repeated", **options)
 
 
-def _processes(add: Callable[..., Any]) -> None:
+def _imports(add: AddArgument) -> None:
+    summary = "a module or .py file that registers parts of your own; may be repeated"
+    add("--import", dest="imports", action="append", default=[], metavar="MODULE", help=summary)
+
+
+def _processes(add: AddArgument) -> None:
     add("--num-gpus", type=_positive, default=1, metavar="N", help="or CPU processes, without GPUs")
-
-
-def _names(text: str) -> tuple[str, ...]:
-    return tuple(name.strip() for name in text.split(",") if name.strip())
 
 
 def _positive(text: str) -> int:
@@ -131,8 +162,43 @@ def _positive(text: str) -> int:
     return int(text)
 
 
-def _start(function: str, args: argparse.Namespace) -> None:
-    module_name, name = function.split(".")
-    module = importlib.import_module(f"sunet.commands.{module_name}")
-    run = module.run_in_processes if "num_gpus" in args else run_command
-    run(getattr(module, name), args)
+@contextmanager
+def _as_a_command(stream: TextIO) -> Iterator[None]:
+    """Make the settings that are a program's to make, and a library's to leave alone."""
+
+    def stop(number: int, _frame: object) -> None:
+        raise Stopped(number)
+
+    keep_freed_memory()
+    if reconfigure := getattr(sys.stdout, "reconfigure", None):  # A terminal may lack "×" or "é".
+        reconfigure(errors="backslashreplace")
+    previous = signal.signal(signal.SIGTERM, stop)
+    try:
+        with warnings.catch_warnings(), log_to_terminal(stream), _plain_errors():
+            warnings.filterwarnings(
+                "ignore", "torch.meshgrid|TypedStorage"
+            )  # They are Detectron2's.
+            warnings.simplefilter(
+                "ignore", Image.DecompressionBombWarning
+            )  # We have our own limit.
+            yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+
+
+@contextmanager
+def _plain_errors() -> Iterator[None]:
+    """Exit with a message, not a traceback, for all that is no fault of the code."""
+    try:
+        yield
+    except (InputError, OSError) as error:
+        if os.environ.get("SUNET_DEBUG", "0") not in ("", "0"):
+            raise
+        names_a_file = isinstance(error, OSError) and error.filename
+        sys.exit(
+            f"error: {error.filename}: {error.strerror}" if names_a_file else f"error: {error}"
+        )  # type: ignore[union-attr]
+    except KeyboardInterrupt as stop:
+        # Under torchrun only the main process fails, or it would be killed while it saves.
+        is_main = os.environ.get("RANK", "0") == "0"
+        sys.exit(128 + getattr(stop, "signal", signal.SIGINT) if is_main else 0)

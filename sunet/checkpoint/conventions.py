@@ -7,6 +7,8 @@ from detectron2.config import CfgNode
 from torch import Tensor
 
 KEYS = ("INPUT.FORMAT", "MODEL.PIXEL_MEAN", "MODEL.PIXEL_STD", "MODEL.RESNETS.STRIDE_IN_1X1")
+# This ratio is about 4 for torchvision's and timm's ResNets, and 13,000 for unscaled pixels.
+UNSCALED_VARIANCE = 200
 
 
 @dataclass(frozen=True)
@@ -24,11 +26,18 @@ class Convention:
 
     @classmethod
     def guess(cls, tensors: dict[str, Tensor]) -> "Convention | None":
-        """For a Detectron2 ResNet. Caffe's weights come with their norms' statistics merged in."""
-        mean = tensors.get("backbone.bottom_up.stem.conv1.norm.running_mean")
-        if mean is None:
+        """For a Detectron2 ResNet, from the statistics that its first norm has gathered.
+
+        The stem's output varies thousands of times more, for the size of its weights, if the pixels
+        were not divided by their deviation. Caffe's own files have the statistics merged away.
+        """
+        stem = "backbone.bottom_up.stem.conv1."
+        names = [f"{stem}{name}" for name in ("weight", "norm.running_mean", "norm.running_var")]
+        if not all(name in tensors for name in names):
             return None
-        return TORCHVISION if mean.any() else CAFFE
+        weight, mean, variance = (tensors[name].float() for name in names)
+        unscaled = variance.sum() > UNSCALED_VARIANCE * weight.square().sum()
+        return CAFFE if unscaled or not mean.any() else TORCHVISION
 
     def overrides(self) -> dict[str, Any]:
         values = self.channel_order, list(self.mean), list(self.std), self.stride_in_1x1

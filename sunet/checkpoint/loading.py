@@ -2,32 +2,43 @@
 
 import logging
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 
 from detectron2.config import CfgNode
-from torch import nn
+from torch import Tensor, nn
 
-from sunet.checkpoint.conventions import CAFFE, TORCHVISION, Convention
-from sunet.checkpoint.weights import BOTTOM_UP, Weights, read_weights
-from sunet.config import apply_overrides, as_overrides
+from sunet.checkpoint.renaming import BOTTOM_UP
+from sunet.checkpoint.settings import check_compatible
+from sunet.checkpoint.weights import Weights, read_weights
 from sunet.utils.errors import InputError, name_some
 
 logger = logging.getLogger(__name__)
 
 # State that says nothing about what a model computes, or that the config defines.
 INCIDENTAL = re.compile(r"num_batches_tracked$|^pixel_(mean|std)$|\.cell_anchors\.")
+# Our context blocks, which sit in `activation`, and EfficientNet's gates may be added or left out.
+OPTIONAL = re.compile(r"\.(activation|se)\.")
 
 
 def load_pretrained(model: nn.Module, cfg: CfgNode) -> None:
-    """Start any Detectron2 model with a pyramid from `cfg.MODEL.WEIGHTS`, such as `timm/NAME`."""
+    """Start any Detectron2 model from `cfg.MODEL.WEIGHTS`, such as `timm/NAME`."""
     weights = read_weights(cfg.MODEL.WEIGHTS)
-    match_convention(cfg, weights, user_keys=(), adopt=False)
+    check_compatible(weights, cfg)
     warm_start(model, weights)
+
+
+def starting_weights(cfg: CfgNode) -> Weights | None:
+    """Those of `MODEL.WEIGHTS`, or None to start from random ones."""
+    if cfg.MODEL.WEIGHTS:
+        return read_weights(cfg.MODEL.WEIGHTS)
+    if cfg.SUNET.NEEDS_WEIGHTS and "MODEL.WEIGHTS" in cfg.SUNET.AUTO:
+        raise InputError(f"this config starts from {cfg.SUNET.NEEDS_WEIGHTS}: set MODEL.WEIGHTS")
+    return None
 
 
 def load_exactly(model: nn.Module, weights: Weights) -> None:
     """Refuse weights that leave any parameter unloaded, or that belong to a larger model."""
-    missing, unused = _load_what_fits(model, weights)
+    missing, unused = _load_what_fits(model, weights.tensors)
     if missing or unused:
         faults = [f"nothing fits {_modules(missing)}"] if missing else []
         faults += [f"the model has no place for {_modules(unused)}"] if unused else []
@@ -38,13 +49,23 @@ def load_exactly(model: nn.Module, weights: Weights) -> None:
 
 
 def warm_start(model: nn.Module, weights: Weights) -> None:
-    """Load whatever fits, and say what did not. The pretrained network must fit whole."""
-    missing, unused = _load_what_fits(model, weights)
-    # Context blocks, which sit in `activation`, are new to any pretrained network.
-    if bare := [n for n in missing if n.startswith(BOTTOM_UP) and ".activation." not in n]:
+    """Load whatever fits, and say what did not. The pretrained network must be the same one."""
+    state, home = model.state_dict(), BOTTOM_UP
+    tensors = weights.tensors
+    if not any(name.startswith(BOTTOM_UP) for name in state):  # The backbone has no neck.
+        home = "backbone."
+        tensors = {_without_neck(name, state): tensor for name, tensor in tensors.items()}
+    missing, unused = _load_what_fits(model, tensors)
+
+    # A model may leave out a network's last stages, but no part of a stage that it has.
+    stages = tuple({f"{home}{name.removeprefix(home).split('.')[0]}." for name in state})
+    lacking = [name for name in missing if name.startswith(home) and not OPTIONAL.search(name)]
+    surplus = [name for name in unused if name.startswith(stages) and not OPTIONAL.search(name)]
+    if lacking or surplus:
+        fault = f"lacks {name_some(lacking, 2)}" if lacking else f"also has {name_some(surplus, 2)}"
         raise InputError(
-            f"{weights.source}: does not fit this backbone; it lacks {name_some(bare, 2)}. "
-            "Set MODEL.WEIGHTS to weights of the same network"
+            f"{weights.source}: does not fit this backbone; it {fault}. "
+            "Give weights of the same network, or the config that they were made for"
         )
     logger.info(f"Starting from {weights.source}")
     if missing:
@@ -53,41 +74,23 @@ def warm_start(model: nn.Module, weights: Weights) -> None:
         logger.info(f"Not used from the file: {_modules(unused)}")
 
 
-def match_convention(
-    cfg: CfgNode, weights: Weights, user_keys: Collection[str], adopt: bool
-) -> None:
-    """Make sure that the config prepares its input as the weights expect.
-
-    With `adopt`, a stock setting gives way to the weights. Any other mismatch is an error if the
-    file states its convention, and a warning if it could only be guessed.
-    """
-    expected = weights.convention or Convention.guess(weights.tensors)
-    current = Convention.of(cfg)
-    if expected is None or not (differences := expected.differences(current)):
-        return
-    settings = ", ".join(f"{key} {value}" for key, value in differences.items())
-    if adopt and current in (CAFFE, TORCHVISION) and not differences.keys() & user_keys:
-        apply_overrides(cfg, as_overrides(differences))
-        logger.warning(f"To match {weights.source}, using {settings}")
-    elif weights.convention:
-        raise InputError(f"{weights.source}: these weights need {settings}, but the config differs")
-    else:
-        logger.warning(
-            f"{weights.source}: these weights seem to need {settings}; the config differs"
-        )
+def _without_neck(name: str, state: dict[str, Tensor]) -> str:
+    """Such a model has its ResNet as `backbone`, or the last stage in its ROI heads."""
+    in_heads = name.replace(BOTTOM_UP, "roi_heads.")
+    return in_heads if in_heads in state else name.replace(BOTTOM_UP, "backbone.")
 
 
-def _load_what_fits(model: nn.Module, weights: Weights) -> tuple[list[str], list[str]]:
+def _load_what_fits(model: nn.Module, tensors: dict[str, Tensor]) -> tuple[list[str], list[str]]:
     """Returns the model's names that got nothing, and the file's that the model lacks."""
     state = model.state_dict()
     fitting = {
         name: tensor
-        for name, tensor in weights.tensors.items()
+        for name, tensor in tensors.items()
         if name in state and state[name].shape == tensor.shape
     }
     model.load_state_dict({**state, **fitting})
     missing = [name for name in state if name not in fitting and not INCIDENTAL.search(name)]
-    unused = [name for name in weights.tensors if name not in state and not INCIDENTAL.search(name)]
+    unused = [name for name in tensors if name not in state and not INCIDENTAL.search(name)]
     return missing, unused
 
 
@@ -103,3 +106,8 @@ def _modules(names: Iterable[str]) -> str:
         return re.sub(r"\d+$", "*", ".".join(path if is_last_layer else path[:2]))
 
     return name_some(dict.fromkeys(map(part, names)), 12)
+
+
+# TRANSITIONAL
+def match_convention(cfg: CfgNode, weights: Weights, user_keys: object, adopt: bool) -> None:
+    check_compatible(weights, cfg)

@@ -1,29 +1,30 @@
-"""Reading weights from any source into one form, and writing our own."""
+"""Reading weights from any source into one form."""
 
+import hashlib
 import pickle
 import re
 import zipfile
 from dataclasses import dataclass, field
+from functools import cached_property
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 import safetensors.torch
 import torch
-from detectron2.checkpoint import DetectionCheckpointer
-from detectron2.checkpoint.c2_model_loading import convert_c2_detectron_names
 from detectron2.config import CfgNode
-from detectron2.utils.file_io import PathManager
-from torch import Tensor, nn
+from torch import Tensor
 
+from sunet.checkpoint import renaming
 from sunet.checkpoint.conventions import CAFFE, TORCHVISION, Convention
-from sunet.config import config_from_dict, config_to_dict
+from sunet.checkpoint.sources import forget_download, from_hub, locate
+from sunet.checkpoint.stored import Description
 from sunet.io.files import read_json
 from sunet.structures.labels import LabelSpace
+from sunet.structures.standard_labels import coco_labels
 from sunet.utils.errors import InputError
 
-FORMAT_VERSION = 1
-BOTTOM_UP = "backbone.bottom_up."
+ZOO = "Detectron2 Model Zoo"
 
 
 @dataclass(frozen=True)
@@ -31,83 +32,60 @@ class Weights:
     """Tensors under our models' parameter names, and what else their file tells.
 
     Attributes:
+        source, path: the name that the user gave, and the file that it stands for.
         convention: the input that the weights expect, if the file says so.
-        config, labels, trainer: of our own checkpoints only.
+        labels: the classes of their classifiers, if these are known.
+        description, trainer: of our own checkpoints only.
     """
 
     source: str
+    path: Path
     tensors: dict[str, Tensor] = field(repr=False)
     convention: Convention | None = None
-    config: CfgNode | None = None
     labels: LabelSpace | None = None
+    description: Description | None = None
     trainer: dict[str, Any] | None = field(default=None, repr=False)
 
+    @property
+    def config(self) -> CfgNode | None:
+        return self.description and self.description.cfg
 
-def describe_model(cfg: CfgNode, labels: LabelSpace) -> dict[str, Any]:
-    """What a stored model holds beside its weights: plain values only, so loading runs no code."""
-    return {
-        "format_version": FORMAT_VERSION,
-        "config": config_to_dict(cfg),
-        "labels": labels.to_json(),
-    }
+    @property
+    def merged_things(self) -> bool:
+        """Whether all things share one semantic channel, as they do in Detectron2's models."""
+        return self.config is None or self.config.SUNET.MERGED_THINGS
 
-
-def read_description(source: str, content: dict[str, Any]) -> tuple[CfgNode, LabelSpace]:
-    if content["format_version"] != FORMAT_VERSION:
-        raise InputError(
-            f"{source}: its format, {content['format_version']}, is newer than this version of "
-            f"sunet reads ({FORMAT_VERSION}). Upgrade sunet"
-        )
-    try:
-        return config_from_dict(content["config"]), LabelSpace.from_json(content["labels"])
-    except (KeyError, TypeError, AttributeError):
-        raise InputError(f"{source}: its config or its classes are damaged") from None
+    @cached_property
+    def digest(self) -> str:
+        """A hash of the tensors, which is the same for every file that holds these weights."""
+        digest = hashlib.sha256()
+        for _, tensor in sorted(self.tensors.items()):
+            digest.update(tensor.contiguous().flatten().view(torch.uint8).numpy().data)
+        return digest.hexdigest()
 
 
 def read_weights(source: str | PathLike) -> Weights:
-    """`timm/NAME` from Hugging Face, or a file or URL that Detectron2 loads, or safetensors."""
-    source = str(source)
-    if re.fullmatch(r"timm/[\w.-]+", source) and not Path(source).exists():
-        return _from_hub(source)
-    content = _read_file(source)
-    if "format_version" in content:
-        cfg, labels = read_description(source, content)
-        tensors, trainer = content.get("model", {}), content.get("trainer")
-        return Weights(source, tensors, Convention.of(cfg), cfg, labels, trainer)
-
-    tensors = content.get("model", content.get("state_dict", content))
+    """`timm/NAME` from Hugging Face, or whatever `locate` finds, in any format that we know."""
+    if re.fullmatch(r"timm/[\w.-]+", str(source)) and not Path(source).exists():
+        return _from_timm(str(source))
+    path = locate(source)
+    name = str(path if Path(source).is_dir() else source)
     try:
-        tensors = {k.removeprefix("module."): torch.as_tensor(v) for k, v in tensors.items()}
-    except (AttributeError, TypeError, ValueError, RuntimeError):
-        raise InputError(f"{source}: holds no model weights") from None
-    if "layer1.0.conv1.weight" in tensors:
-        return Weights(source, _rename_classifier(tensors), TORCHVISION)
-    if "conv_stem.weight" in tensors:
-        return Weights(source, _rename_classifier(tensors))
-    if content.get("__author__") == "Caffe2":
-        return Weights(source, _from_caffe2(tensors), CAFFE)
-    return Weights(source, _place_bare_backbone(tensors))
+        return _understand(name, path, read_content(name, path))
+    except InputError:
+        forget_download(path)
+        raise
 
 
-def _read_file(source: str) -> dict[str, Any]:
+def read_content(source: str, path: Path) -> dict[str, Any]:
+    """The dict in a weights file. Nothing in the file is run."""
     try:
-        path = Path(PathManager.get_local_path(source) if "://" in source else source)
-    except OSError as error:
-        raise InputError(f"{source}: cannot be downloaded ({error})") from None
-    if not path.is_file():
-        raise InputError(f"{source}: no such weights file")
-    try:
-        if path.suffix == ".safetensors":
-            content: Any = safetensors.torch.load_file(path)
-        elif path.suffix in (".pkl", ".pyth"):
-            content = DetectionCheckpointer(nn.Identity())._load_file(str(path))
-        else:
-            content = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+        content = _load(path)
     except pickle.UnpicklingError:
         raise InputError(
             f"{source}: not a weights file, or one with Python objects, which could run code"
         ) from None
-    except Exception as error:  # each loader has its own errors for a damaged file
+    except Exception as error:  # Each loader has its own errors for a damaged file.
         cause = str(error).split(".")[0] or type(error).__name__
         raise InputError(f"{source}: damaged, or not a weights file ({cause})") from None
     if not isinstance(content, dict):
@@ -115,65 +93,76 @@ def _read_file(source: str) -> dict[str, Any]:
     return content
 
 
-def _from_hub(name: str) -> Weights:
-    import huggingface_hub  # slow to import, and needed only at the start of training
+def _load(path: Path) -> Any:
+    if path.suffix == ".safetensors":
+        return safetensors.torch.load_file(path)
+    if path.suffix == ".pkl":
+        with path.open("rb") as file:
+            return _ArrayUnpickler(file, encoding="latin1").load()
+    if is_archive := zipfile.is_zipfile(path):
+        with zipfile.ZipFile(path) as archive:  # torch writes checksums, but does not verify them.
+            if archive.testzip():
+                raise zipfile.BadZipFile("a checksum is wrong")
+    return torch.load(path, "cpu", weights_only=True, mmap=is_archive)
 
+
+class _ArrayUnpickler(pickle.Unpickler):
+    """Reads Detectron2's and Caffe2's files, which hold numpy arrays in dicts, and nothing else."""
+
+    ALLOWED = re.compile(
+        r"numpy (ndarray|dtype)|collections OrderedDict|_codecs encode"
+        r"|numpy\._?core\.(multiarray (_reconstruct|scalar)|numeric _frombuffer)"
+    )
+
+    def find_class(self, module: str, name: str) -> Any:
+        if not self.ALLOWED.fullmatch(f"{module} {name}"):
+            raise pickle.UnpicklingError(name)
+        return super().find_class(module, name)
+
+
+def _understand(source: str, path: Path, content: dict[str, Any]) -> Weights:
+    is_caffe2 = path.suffix == ".pkl" and content.get("__author__", "Caffe2") == "Caffe2"
+    tensors = next((content[k] for k in ("model", "state_dict", "blobs") if k in content), content)
     try:
-        weights_file = huggingface_hub.hf_hub_download(name, "model.safetensors")
-        config_file = huggingface_hub.hf_hub_download(name, "config.json")
-    except OSError as error:
-        raise InputError(
-            f"{name}: cannot be fetched from Hugging Face ({type(error).__name__}). Check the name "
-            "and the network, or set MODEL.WEIGHTS to a file"
-        ) from None
-    pretrained = read_json(Path(config_file))["pretrained_cfg"]
+        tensors = {
+            name.removeprefix("module."): torch.as_tensor(value)
+            for name, value in tensors.items()
+            if not name.endswith("_momentum")
+        }
+    except (AttributeError, TypeError, ValueError, RuntimeError):
+        raise InputError(f"{source}: holds no model weights") from None
+    if not all(tensor.sum(dtype=torch.float32).isfinite() for tensor in tensors.values()):
+        raise InputError(f"{source}: damaged, since some of its weights are infinite or NaN")
+
+    if "format_version" in content:
+        ours = Description.from_json(source, content)
+        convention = Convention.of(ours.cfg)
+        return Weights(source, path, tensors, convention, ours.labels, ours, content.get("trainer"))
+    if "layer1.0.conv1.weight" in tensors:
+        return Weights(source, path, renaming.from_classifier(tensors), TORCHVISION)
+    if "conv_stem.weight" in tensors:
+        return Weights(source, path, renaming.from_classifier(tensors))
+    if is_caffe2 and not any("." in name for name in tensors):
+        return Weights(source, path, renaming.from_caffe2(tensors), CAFFE)
+    classifier = tensors.get("roi_heads.box_predictor.cls_score.weight", ())
+    knows_coco = content.get("__author__") == ZOO and len(classifier) == 81
+    labels = coco_labels() if knows_coco else None
+    return Weights(source, path, renaming.from_detectron2(tensors), labels=labels)
+
+
+def _from_timm(name: str) -> Weights:
+    path = from_hub(name, "model.safetensors")
+    pretrained = read_json(from_hub(name, "config.json"))["pretrained_cfg"]
     mean, std = (tuple(round(255 * v, 3) for v in pretrained[key]) for key in ("mean", "std"))
-    tensors = _rename_classifier(safetensors.torch.load_file(weights_file))
-    return Weights(name, tensors, Convention("RGB", mean, std, stride_in_1x1=False))
+    tensors = renaming.from_classifier(safetensors.torch.load_file(path))
+    return Weights(name, path, tensors, Convention("RGB", mean, std, stride_in_1x1=False))
 
 
-def _rename_classifier(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """The names of an ImageNet classifier of torchvision or timm -> Detectron2's."""
-    renamed = {}
-    for name, tensor in tensors.items():
-        if name.startswith(("fc.", "classifier.")):
-            continue
-        if "layer1.0.conv1.weight" in tensors:
-            name = re.sub(r"^layer(\d)", lambda layer: f"res{int(layer[1]) + 1}", name)
-            name = re.sub(r"bn(\d)", r"conv\1.norm", name if name[:3] == "res" else f"stem.{name}")
-            name = name.replace("downsample.0", "shortcut").replace("downsample.1", "shortcut.norm")
-        else:
-            name = re.sub(r"^(blocks\.(\d+)\.\d+\.)?bn(\d)", _efficientnet_norm, name)
-        renamed[BOTTOM_UP + name] = tensor
-    return renamed
+# TRANSITIONAL: deleted once the callers have switched.
+def describe_model(cfg: CfgNode, labels: LabelSpace) -> dict[str, Any]:
+    return Description(cfg, labels).to_json()
 
 
-def _efficientnet_norm(name: re.Match[str]) -> str:
-    """timm numbers a block's norms; we name each after its convolution."""
-    block, stage, number = name.groups()
-    convs = {None: ("stem", "head"), "0": ("dw", "pw")}.get(stage, ("pw", "dw", "pwl"))
-    return f"{block or ''}conv_{convs[int(number) - 1]}.norm"
-
-
-def _from_caffe2(blobs: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Caffe2's norms are a bare scale and shift; give them statistics that change nothing."""
-    tensors = _place_bare_backbone(convert_c2_detectron_names(blobs)[0])
-    for name, scale in list(tensors.items()):
-        if name.endswith(".norm.weight"):
-            norm = name.removesuffix("weight")
-            tensors.setdefault(f"{norm}running_mean", torch.zeros_like(scale))
-            tensors.setdefault(f"{norm}running_var", torch.ones_like(scale) - 1e-5)
-    return tensors
-
-
-def _place_bare_backbone(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Put the names of a lone ResNet, or of Caffe2's detectors, where our models have them."""
-    homes = {
-        r"(backbone\.)?(?=stem\.|res\d\.)": BOTTOM_UP,
-        r"(?=fpn_)": "backbone.",
-        r"(?=box_head\.|mask_head\.)": "roi_heads.",
-        r"(?=cls_score\.|bbox_pred\.)": "roi_heads.box_predictor.",
-    }
-    for pattern, home in homes.items():
-        tensors = {re.sub(f"^{pattern}", home, name): tensor for name, tensor in tensors.items()}
-    return tensors
+def read_description(source: str, content: dict[str, Any]) -> tuple[CfgNode, LabelSpace]:
+    description = Description.from_json(source, content)
+    return description.cfg, description.labels

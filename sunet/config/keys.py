@@ -17,18 +17,23 @@ def add_sunet_config(cfg: CfgNode) -> None:
     add_data_keys(node)
 
     node.INPUT = CfgNode()
-    node.INPUT.MAX_SIDE = 0  # larger pictures are scaled down before all else; 0 for no limit
-    node.INPUT.SCALE_RANGE = []  # [low, high]: scale at random, then crop to the size before
-    node.INPUT.OBJECT_CROPS = 0.0  # share of the crops that are placed on an object
-    node.INPUT.TTA_SCALES = [0.75, 1.0, 1.25, 1.5]  # used if TEST.AUG.MIN_SIZES is empty
+    node.INPUT.MAX_SIDE = 0  # Larger pictures are scaled down before all else; 0 is no limit.
+    node.INPUT.MOST_ZOOM = 1.5  # Training may choose to enlarge pictures of small objects this much.
+    node.INPUT.SCALE_RANGE = []  # [low, high]: scale at random, then crop to the size before.
+    node.INPUT.OBJECT_CROPS = 0.0  # This share of the crops is placed on an object.
+    node.INPUT.AUGMENTATIONS = []  # These entries of AUGMENTATION_REGISTRY follow the crop.
+    node.INPUT.TTA_SCALES = [0.75, 1.0, 1.25, 1.5]  # They apply if TEST.AUG.MIN_SIZES is empty.
 
-    node.DATA.HOLDOUT = 0.0  # share of each training set to validate on if DATASETS.TEST is empty
-    node.DATA.REPEAT = 1.0  # how often an epoch draws each image
+    # The share of each training set to validate on, if DATASETS.TEST is empty. None stands for a
+    # tenth in `sunet train`, and for nothing in train_net.py.
+    node.DATA.HOLDOUT = None
+    node.DATA.REPEAT = 1.0  # An epoch draws each image this often.
     # [set, KEY, VALUE] for the input, repeat and fusion keys of one data set, which is given by its
     # name or as coco, cityscapes, kitti, vistas, viper or wilddash.
     node.DATA.PER_SET = [["vistas", "SUNET.INPUT.MAX_SIDE", 1920]]
 
-    # Keys that training chooses from its data and weights. Setting a key takes it off this list.
+    # Training chooses these keys from its data and weights. Setting a key takes it off this list.
     node.AUTO = ["SUNET.BLOCK.GAIN"]
-    node.KEEP_CHECKPOINTS = 5  # how many periodic checkpoints stay on disk; 0 keeps all
-    node.NEEDS_WEIGHTS = ""  # what MODEL.WEIGHTS must be, for a recipe that has no default
+    node.KEEP_CHECKPOINTS = 5  # This many periodic checkpoints stay on disk; 0 keeps all.
+    node.NEEDS_WEIGHTS = ""  # It says what MODEL.WEIGHTS must be, in a recipe with no default.
+    node.WRITERS = []  # These entries of WRITER_REGISTRY get the losses and scores too.

@@ -5,7 +5,13 @@ from detectron2.config import CfgNode
 from detectron2.data import detection_utils
 from detectron2.data import transforms as T
 
+from detectron2.utils.registry import Registry
+
 from sunet.structures.segments import Panoptic
+from sunet.utils.errors import registered
+
+# An entry takes the config, and returns one of Detectron2's augmentations.
+AUGMENTATION_REGISTRY = Registry("SUNET_AUGMENTATION")
 
 
 class LimitLongSide(T.Augmentation):
@@ -78,7 +84,9 @@ def build_augmentations(cfg: CfgNode, is_train: bool) -> list[T.Augmentation]:
         steps.append(ScaleAndCrop(*ours.SCALE_RANGE))
     if is_train and cfg.INPUT.CROP.ENABLED:
         steps.append(ObjectCrop(cfg.INPUT.CROP.TYPE, cfg.INPUT.CROP.SIZE, ours.OBJECT_CROPS))
-    return steps + flip
+    names = ours.AUGMENTATIONS if is_train else ()
+    own = [registered(AUGMENTATION_REGISTRY, n, "SUNET.INPUT.AUGMENTATIONS")(cfg) for n in names]
+    return steps + flip + own
 
 
 def _scaled(image: np.ndarray, scale: float) -> T.Transform:

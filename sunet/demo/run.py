@@ -1,4 +1,4 @@
-"""Generate, train, score and draw."""
+"""`sunet demo`: generate street scenes, train on them, score the model and draw its results."""
 
 import logging
 import shlex
@@ -13,9 +13,11 @@ from sunet.config import get_config
 from sunet.data.catalog import open_dataset
 from sunet.data.records import Dataset, read_truth
 from sunet.demo.scenes import write_scenes
-from sunet.engine.run_folder import BEST, FINAL, RunFolder
+from sunet.checkpoint.sources import BEST, FINAL
+from sunet.engine.run_folder import RunFolder
 from sunet.engine.trainer import train
 from sunet.inference.predictor import Predictor
+from sunet.io.files import one_writer
 from sunet.io.pictures import write_picture
 from sunet.visualization.overlay import draw_overlay, side_by_side
 
@@ -34,7 +36,7 @@ def run_demo(out: Path, overrides: Sequence[Any] = ()) -> None:
     logger.info(f"Generating {sum(SCENES.values())} synthetic street scenes in {scenes}")
     for split, count in SCENES.items():
         write_scenes(scenes, split, count)
-    scores = train(cfg, user_keys=overrides[::2])["panoptic_seg"]
+    scores = train(cfg).scores
     _draw_comparisons(Predictor(out / FINAL), open_dataset(str(scenes)), out / "pictures")
 
     command = Path(sys.executable).with_name("sunet")
@@ -51,12 +53,12 @@ def run_demo(out: Path, overrides: Sequence[Any] = ()) -> None:
 
 def _clear_earlier_demo(folder: RunFolder, scenes: Path) -> None:
     """A second demo replaces the first. The checkpoints of any other run are left alone."""
-    earlier = folder.latest()
-    trained_on = earlier.config.DATASETS.TRAIN if earlier and earlier.config else ()
+    trained_on = folder.paths().get("DATASETS.TRAIN", ())
     if [Path(name).resolve() for name in trained_on] == [scenes.resolve()]:
         records = [folder.path / "metrics.json", *folder.path.glob("events.out.tfevents.*")]
-        for file in (*folder.numbered(), folder.path / FINAL, folder.path / BEST, *records):
-            file.unlink(missing_ok=True)
+        with one_writer(folder.path):
+            for file in (*folder.numbered(), folder.path / FINAL, folder.path / BEST, *records):
+                file.unlink(missing_ok=True)
     folder.refuse_if_used()
 
 

@@ -3,6 +3,7 @@
 import logging
 import statistics
 import time
+from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -26,17 +27,28 @@ logger = logging.getLogger(__name__)
 
 def evaluate_all(
     model: TrainedModel, datasets: Sequence[Dataset], out: Path | None = None
-) -> dict[str, Any]:
-    """Results by data set name or, as in Detectron2, the bare results if there is only one."""
+) -> list[Results]:
+    """Each data set's results. With several, each report gets a folder of its own in `out`."""
     if len(datasets) == 1:
-        return evaluate(model, datasets[0], out)
-    return {
-        dataset.name: evaluate(model, dataset, out and out / f"{n}_{Path(dataset.name).stem}")
+        return [evaluate(model, datasets[0], out)]
+    return [
+        evaluate(model, dataset, out and out / f"{n}_{Path(dataset.name).stem}")
         for n, dataset in enumerate(datasets, 1)
-    }
+    ]
 
 
-def evaluate(model: TrainedModel, dataset: Dataset, out: Path | None = None) -> Results:
+def flat_scores(results: Sequence[Results]) -> dict[str, float]:
+    """The scores of all tasks under their own names, each a mean over the sets that have it."""
+    found = defaultdict(list)
+    for scores in (task for result in results for task in result.values()):
+        for name, value in scores.items():
+            found[name].append(value)
+    return {name: statistics.fmean(values) for name, values in found.items()}
+
+
+def evaluate(
+    model: TrainedModel, dataset: Dataset, out: Path | None = None, quiet: bool = False
+) -> Results:
     """Score in the data set's own classes, log the tables, and write the report under `out`."""
     model = model.adapted_to(dataset)
     seconds = []
@@ -57,13 +69,15 @@ def evaluate(model: TrainedModel, dataset: Dataset, out: Path | None = None) -> 
     )
     batches = EvaluationBatches(model.cfg, dataset)
     if len(batches):
-        quiet = None if comm.is_main_process() else True
-        progress = tqdm(batches, "Evaluating", unit="image", leave=False, disable=quiet)
+        hidden = None if comm.is_main_process() else True
+        progress = tqdm(batches, "Evaluating", unit="image", leave=False, disable=hidden)
         results = inference_on_dataset(run, progress, evaluators)
     else:  # there are fewer images than processes
         results = evaluators.evaluate()
     if not comm.is_main_process():
         return {}
+    if quiet:
+        return results
 
     cost = {
         "ms_per_image": 1000 * statistics.median(seconds),

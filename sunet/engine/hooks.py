@@ -12,6 +12,8 @@ from typing import Any
 from detectron2.engine import HookBase
 from detectron2.utils import comm
 
+from sunet.utils.errors import Stopped
+
 logger = logging.getLogger(__name__)
 
 
@@ -41,7 +43,8 @@ class SaveOnSignal(HookBase):
 
     @contextmanager
     def at_once(self) -> Iterator[None]:
-        """For long work that leaves the weights alone: a pre-empted job cannot wait for it."""
+        """Stop without delay inside this block. It is for long work that leaves the weights as
+        they are, and for which a job that is being pre-empted cannot wait."""
         self.after_step()
         self.stops_at_once = True
         try:
@@ -56,8 +59,7 @@ class SaveOnSignal(HookBase):
     def _save_and_stop(self, number: int) -> None:
         self.save()
         logger.info(f"Stopped and saved after step {self.trainer.iter + 1}; --resume continues")
-        # Only the main process fails, or a launcher would kill it in the middle of saving.
-        raise SystemExit(128 + number if comm.is_main_process() else 0)
+        raise Stopped(number)
 
     def after_train(self) -> None:
         for number, handler in self.previous.items():

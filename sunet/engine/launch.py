@@ -1,19 +1,27 @@
 """Starting one process per device: NCCL on GPUs and gloo on CPUs, by flags or under torchrun."""
 
 import os
+import pickle
 import signal
 import socket
-from collections.abc import Callable
-from dataclasses import dataclass
+import sys
+import tempfile
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from datetime import timedelta
+from pathlib import Path
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 import torch.multiprocessing as mp
 from detectron2.utils import comm
 
-from sunet.utils.errors import InputError
-from sunet.utils.system import core_count
+from sunet.utils.errors import InputError, Stopped, explained_failures
+from sunet.utils.logs import log_to_terminal
+from sunet.utils.system import core_count, import_modules, keep_freed_memory
+
+Result = TypeVar("Result")
 
 # Other processes wait this long while the main one computes AP or saves.
 PATIENCE = timedelta(hours=1)
@@ -27,23 +35,27 @@ class Cluster:
     machines: int = 1
     machine_rank: int = 0
     url: str = "auto"
+    imports: Sequence[str] = ()  # the modules that register a user's own parts
+
+    def __post_init__(self) -> None:
+        import_modules(self.imports)
 
 
-def launch(job: Callable[[], None], cluster: Cluster, on_gpu: bool) -> None:
-    """Run `job` in every process. It must be picklable."""
+def launch(job: Callable[[], Result], cluster: Cluster, device: str) -> Result:
+    """Run `job` in every process, and return the first one's result. Both must be picklable."""
+    on_gpu = device != "cpu"
     if "LOCAL_RANK" in os.environ and int(os.environ.get("WORLD_SIZE", 1)) > 1:
         local = int(os.environ["LOCAL_WORLD_SIZE"])
         machines, machine = (int(os.environ[name]) // local for name in ("WORLD_SIZE", "RANK"))
-        _join(
-            int(os.environ["LOCAL_RANK"]), job, Cluster(local, machines, machine, "env://"), on_gpu
-        )
-    elif cluster.processes * cluster.machines <= 1:
-        job()
-    else:
-        _spawn(job, cluster, on_gpu)
+        cluster = Cluster(local, machines, machine, "env://")
+        return _join(int(os.environ["LOCAL_RANK"]), job, cluster, on_gpu)
+    if cluster.processes * cluster.machines > 1:
+        return _spawn(job, cluster, on_gpu)
+    with explained_failures():
+        return job()
 
 
-def _spawn(job: Callable[[], None], cluster: Cluster, on_gpu: bool) -> None:
+def _spawn(job: Callable[[], Result], cluster: Cluster, on_gpu: bool) -> Result:
     if on_gpu and cluster.processes > torch.cuda.device_count():
         raise InputError(
             f"--num-gpus is {cluster.processes}, but this machine has {torch.cuda.device_count()}"
@@ -53,8 +65,20 @@ def _spawn(job: Callable[[], None], cluster: Cluster, on_gpu: bool) -> None:
             raise InputError("several machines need --dist-url tcp://FIRST_MACHINE:PORT")
         with socket.socket() as probe:
             probe.bind(("127.0.0.1", 0))
-            cluster = Cluster(cluster.processes, url=f"tcp://127.0.0.1:{probe.getsockname()[1]}")
-    group = mp.spawn(_join, (job, cluster, on_gpu), cluster.processes, join=False)
+            cluster = replace(cluster, url=f"tcp://127.0.0.1:{probe.getsockname()[1]}")
+    with tempfile.TemporaryDirectory() as folder:
+        arguments = job, cluster, on_gpu, Path(folder)
+        crash = _wait_for(mp.spawn(_work, arguments, cluster.processes, join=False))
+        outcomes = [pickle.loads(file.read_bytes()) for file in sorted(Path(folder).iterdir())]
+    if errors := [outcome for outcome in outcomes if isinstance(outcome, BaseException)]:
+        raise min(errors, key=lambda error: isinstance(error, Stopped))
+    if crash:
+        raise crash
+    return outcomes[0]
+
+
+def _wait_for(group: mp.ProcessContext) -> Exception | None:
+    """Pass signals on to the processes until they end. Returns the failure, if one failed."""
 
     def pass_on(number: int, _frame: object) -> None:
         for process in group.processes:
@@ -65,14 +89,33 @@ def _spawn(job: Callable[[], None], cluster: Cluster, on_gpu: bool) -> None:
     try:
         while not group.join(grace_period=10):
             pass
-    except mp.ProcessExitedException as failure:  # the process has said why
-        raise SystemExit(failure.exit_code if failure.exit_code > 0 else str(failure)) from None
+    except mp.ProcessExitedException as failure:
+        return ChildProcessError(str(failure))
+    except mp.ProcessRaisedException as failure:
+        return failure
     finally:
         for number, handler in previous.items():
             signal.signal(number, handler)
+    return None
 
 
-def _join(local_rank: int, job: Callable[[], None], cluster: Cluster, on_gpu: bool) -> None:
+def _work(
+    local_rank: int, job: Callable[[], Any], cluster: Cluster, on_gpu: bool, folder: Path
+) -> None:
+    """Be one of the spawned processes. The result, or the user's mistake, goes into `folder`."""
+    keep_freed_memory()
+    import_modules(cluster.imports)
+    file = folder / f"{local_rank:04d}"
+    try:
+        with log_to_terminal(sys.stdout):
+            file.write_bytes(pickle.dumps(_join(local_rank, job, cluster, on_gpu)))
+    except (InputError, OSError, Stopped) as error:
+        file.write_bytes(pickle.dumps(error))
+        # Only a failure makes the launcher end the others, and after a signal one is still saving.
+        sys.exit(0 if isinstance(error, Stopped) and local_rank else 1)
+
+
+def _join(local_rank: int, job: Callable[[], Result], cluster: Cluster, on_gpu: bool) -> Result:
     local = cluster.processes
     if on_gpu:
         torch.cuda.set_device(local_rank)
@@ -86,6 +129,8 @@ def _join(local_rank: int, job: Callable[[], None], cluster: Cluster, on_gpu: bo
         rank=local * cluster.machine_rank + local_rank,
     )
     comm._LOCAL_PROCESS_GROUP, _ = dist.new_subgroups(local)
-    job()
+    with explained_failures():
+        result = job()
     comm.synchronize()
     dist.destroy_process_group()
+    return result

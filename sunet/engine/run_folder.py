@@ -1,19 +1,21 @@
 """A training run's folder: its checkpoints, which are never left half-written."""
 
-import math
+import logging
 import os
-import re
 from pathlib import Path
 from typing import Any
 
 import torch
+from detectron2.config import CfgNode
 
+from sunet.checkpoint.sources import BEST, FINAL, numbered_checkpoints
+from sunet.checkpoint.stored import PRIVATE_KEYS, save_content
 from sunet.checkpoint.weights import Weights, read_weights
+from sunet.config import config_to_dict, get_config
 from sunet.io.files import replacing
 from sunet.utils.errors import InputError
 
-FINAL = "model_final.pth"
-BEST = "model_best.pth"
+logger = logging.getLogger(__name__)
 
 
 class RunFolder:
@@ -21,9 +23,7 @@ class RunFolder:
         self.path = Path(path)
 
     def numbered(self) -> list[Path]:
-        """The periodic checkpoints, oldest first."""
-        files = (f for f in self.path.glob("model_*.pth") if re.fullmatch(r"model_\d+", f.stem))
-        return sorted(files, key=lambda file: int(file.stem.removeprefix("model_")))
+        return numbered_checkpoints(self.path)
 
     def refuse_if_used(self) -> None:
         if self.numbered() or (self.path / FINAL).exists() or (self.path / BEST).exists():
@@ -33,39 +33,45 @@ class RunFolder:
             )
 
     def latest(self) -> Weights | None:
-        """The checkpoint that got furthest, if there is one."""
-        files = [*self.numbered()[-1:], *self.path.glob(FINAL)]
-        checkpoints = [read_weights(file) for file in files]
+        """The sound checkpoint that got furthest, if the folder has any checkpoints."""
+        checkpoints, faults = [], []
+        for candidates in (self.path.glob(FINAL), reversed(self.numbered())):
+            for file in candidates:
+                try:
+                    checkpoints.append(read_weights(file))
+                    break
+                except InputError as fault:
+                    faults.append(fault)
+        if faults and not checkpoints:
+            raise faults[0]
         for checkpoint in checkpoints:
             if checkpoint.trainer is None or checkpoint.config is None:
                 raise InputError(
                     f"{checkpoint.source}: not a run of sunet's, so it cannot be resumed. Start "
-                    "from it with MODEL.WEIGHTS, in another folder"
+                    "from it with --from, in another folder"
                 )
-        return max(checkpoints, key=lambda c: (c.trainer or {})["iteration"], default=None)
+        latest = max(checkpoints, key=lambda c: (c.trainer or {})["iteration"], default=None)
+        for skipped in faults:
+            logger.warning(f"{skipped}. Going on from {latest and latest.source} instead")
+        return latest
 
-    def best_pq(self) -> float:
-        """The validation PQ of the best checkpoint so far."""
-        best = self.path / BEST
-        return (
-            torch.load(best, "cpu", weights_only=True, mmap=True).get("pq", -math.inf)
-            if best.exists()
-            else -math.inf
-        )
+    def save_config(self, cfg: CfgNode) -> None:
+        """Every value is settled in the file, so what a user changes in a copy of it holds."""
+        with replacing(self.path / "config.yaml") as file:
+            file.write(get_config(cfg, {"SUNET.AUTO": []}).dump().encode())
+
+    def paths(self) -> dict[str, Any]:
+        """Where the run's data lies, which its checkpoints do not say."""
+        file = self.path / "config.yaml"
+        values = config_to_dict(get_config(file)) if file.exists() else {}
+        return {key: value for key, value in values.items() if key.startswith(PRIVATE_KEYS)}
 
     def remove_unfinished_saves(self) -> None:
         for file in self.path.glob(".model_*.partial"):
             file.unlink()
 
     def save(self, name: str, content: dict[str, Any]) -> None:
-        path = self.path / name
-        with replacing(path) as file:
-            try:
-                torch.save(content, file)
-            except RuntimeError as error:  # torch hides a failed write behind its own error
-                raise error.__context__ or error from None
-            file.flush()
-            os.fsync(file.fileno())
+        save_content(self.path / name, content)
         if name != BEST:
             with replacing(self.path / "last_checkpoint") as file:  # for Detectron2's own tools
                 file.write(name.encode())

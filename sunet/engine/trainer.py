@@ -1,41 +1,76 @@
-"""The trainer behind `train_net.py` and `sunet train`."""
+"""The trainer behind `train_net.py`, `sunet train` and `sunet.train`."""
 
 import logging
-import statistics
-from collections.abc import Collection
+import math
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from detectron2.config import CfgNode
-from detectron2.engine import DefaultTrainer, HookBase, SimpleTrainer, TrainerBase, hooks
+from detectron2.engine import DefaultTrainer, HookBase, TrainerBase, hooks
 from detectron2.evaluation.testing import flatten_results_dict
-from detectron2.layers import CNNBlockBase, FrozenBatchNorm2d
 from detectron2.utils import comm
+from detectron2.utils.events import EventWriter
+from detectron2.utils.registry import Registry
 from torch import nn
 
-from sunet.checkpoint.loading import load_exactly, warm_start
-from sunet.checkpoint.weights import describe_model
+from sunet.checkpoint.sources import BEST, FINAL
+from sunet.checkpoint.stored import Description
+from sunet.data.fingerprints import pack
 from sunet.data.loaders import train_batches
 from sunet.engine import solver
-from sunet.engine.evaluation import evaluate_all
+from sunet.engine.evaluation import evaluate_all, flat_scores
 from sunet.engine.hooks import Progress, SaveOnSignal
+from sunet.engine.initialization import initial_network
 from sunet.engine.plan import Plan, plan_run
-from sunet.engine.run_folder import BEST, FINAL, RunFolder
-from sunet.inference.backends.torch_network import build_network
+from sunet.engine.run_folder import RunFolder
+from sunet.engine.step import ScalingTrainer
+from sunet.engine.validation import mean_pq, rescore_best, validation_pq
 from sunet.inference.trained_model import TrainedModel
-from sunet.modeling.backbones.pb_resnet import last_conv
+from sunet.io.files import one_writer
+from sunet.utils.errors import InputError, registered
 from sunet.utils.logs import log_to_file
 
 logger = logging.getLogger(__name__)
 
+# An entry takes the config, and returns one of Detectron2's `EventWriter`s.
+WRITER_REGISTRY = Registry("SUNET_WRITER")
+CURVE_POINTS = 200  # of the loss, in the report
 
-def train(cfg: CfgNode, resume: bool = False, user_keys: Collection[str] = ()) -> dict[str, Any]:
-    """Train, and return the final results on `DATASETS.TEST`."""
-    plan = plan_run(cfg, resume, user_keys)
-    comm.synchronize()  # every process has seen the folder before any writes to it
-    with log_to_file(plan.cfg.OUTPUT_DIR, comm.get_rank()):
-        return Trainer(plan).train()
+
+@dataclass(frozen=True)
+class Run:
+    """A finished training run.
+
+    Attributes:
+        checkpoint: its last weights.
+        scores: theirs on the validation data, such as "PQ", "PQ-road", "AP" and "mIoU". They are
+            means if there are several validation sets, and absent if there is none.
+    """
+
+    folder: Path
+    checkpoint: Path
+    scores: dict[str, float]
+
+
+def train(cfg: CfgNode, resume: bool = False, steps: int | None = None) -> Run:
+    """Call it in every process. `steps` fits the config's schedule into that many."""
+    out = Path(cfg.OUTPUT_DIR)
+    with ExitStack() as stack:
+        lock = one_writer(out) if comm.is_main_process() else ExitStack()
+        if existed := out.exists():
+            stack.enter_context(lock)
+        plan = plan_run(cfg, resume, steps)
+        if not existed:  # A run that is refused leaves no folder behind.
+            stack.enter_context(lock)
+            RunFolder(out).refuse_if_used()
+        comm.synchronize()  # Every process has seen the folder before any writes to it.
+        with log_to_file(out, comm.get_rank()):
+            return Trainer(plan).train()
 
 
 class Trainer(DefaultTrainer):
@@ -47,89 +82,92 @@ class Trainer(DefaultTrainer):
     def __init__(self, plan: Plan) -> None:
         # `DefaultTrainer.__init__` wraps the model for GPUs only, and offers no way round that.
         TrainerBase.__init__(self)
-        self.plan = plan
+        self.plan, data = plan, plan.data
         self.cfg = cfg = self.auto_scale_workers(plan.cfg, comm.get_world_size())
         self.folder = RunFolder(cfg.OUTPUT_DIR)
         self.max_iter = cfg.SOLVER.MAX_ITER
-        self.results: dict[str, Any] = {}
-        self.best_pq = self.folder.best_pq()
+        self.description = Description(plan.cfg, data.labels, pack(data.seen)).to_json()
+        self.scores: dict[str, float] = {}
+        self.best_pq = -math.inf
+        self.history: dict[str, list[tuple[int, float]]] = {"loss": [], "pq": []}
         self.signals = SaveOnSignal(self._save_step)
         torch.backends.cudnn.benchmark = cfg.CUDNN_BENCHMARK
 
-        torch.manual_seed(cfg.SEED)
-        self.network = build_network(cfg)
-        state = self._load_weights()
-        self.start_iter = state["iteration"] + 1 if state else 0
+        self.network = initial_network(plan, cfg)
+        state = plan.weights.trainer if plan.weights and plan.resumes else None
+        self.start_iter = self.steps_done = state["iteration"] + 1 if state else 0
         optimizer = self.build_optimizer(cfg, self.network)
-        batches = train_batches(cfg, plan.train_sets, plan.labels, self.start_iter)
-        self._trainer = SimpleTrainer(_distribute(self.network), batches, optimizer)
+        batches = train_batches(cfg, data.train, data.labels, self.start_iter)
+        scaler = torch.amp.GradScaler(
+            self.network.device.type, enabled=self.network.precision == "fp16"
+        )
+        self._trainer = ScalingTrainer(_distribute(self.network), batches, optimizer, scaler)
         self.scheduler = self.build_lr_scheduler(cfg, optimizer)
         self.register_hooks(self.build_hooks())
         if state:
             self.load_state_dict(state)
-
-    def _load_weights(self) -> dict[str, Any] | None:
-        """Returns the trainer's state, if the run resumes."""
-        weights = self.plan.weights
-        if weights is None:
-            _steady_random_backbone(self.network)
-        elif self.plan.resumes:
-            load_exactly(self.network, weights)
-            logger.info(f"Resuming from {weights.source}")
-            return weights.trainer
-        else:
-            warm_start(self.network, weights)
-        return None
 
     def build_hooks(self) -> list[HookBase]:
         steps = [
             hooks.IterationTimer(),
             hooks.LRScheduler(),
             Progress(),
-            hooks.CallbackHook(after_step=lambda _: self._evaluate_and_save()),
+            hooks.CallbackHook(after_step=lambda _: self._validate_and_save()),
             self.signals,
         ]
         if comm.is_main_process():
             steps.append(hooks.PeriodicWriter(self.build_writers(), period=20))
         return steps
 
-    def train(self) -> dict[str, Any]:
-        cfg = self.cfg
+    def build_writers(self) -> list[EventWriter]:
+        own = [registered(WRITER_REGISTRY, name, "SUNET.WRITERS") for name in self.cfg.SUNET.WRITERS]
+        return super().build_writers() + [build(self.cfg) for build in own]
+
+    def train(self) -> Run:
+        cfg, data = self.cfg, self.plan.data
         if comm.is_main_process():
-            (self.folder.path / "config.yaml").write_text(cfg.dump(), encoding="utf-8")
+            self.folder.save_config(cfg)
             self.folder.remove_unfinished_saves()
-        images = sum(len(dataset.records) for dataset in self.plan.train_sets)
+        images = sum(len(dataset.records) for dataset in data.train)
+        things = len(data.labels.things)
         logger.info(
-            f"Training on {images} images with {len(self.plan.labels.things)} thing and "
-            f"{len(self.plan.labels.stuff)} stuff classes: {self.max_iter} steps of "
+            f"Training on {images} images with {things} thing and "
+            f"{len(data.labels.to_json()) - things} stuff classes: {self.max_iter} steps of "
             f"{cfg.SOLVER.IMS_PER_BATCH}, {self.network.precision} on {self.network.device}, "
             f"seed {cfg.SEED}"
         )
-        try:
+        with self._saving_on_failure():
+            if self.plan.resumes and data.validation:
+                self.best_pq = rescore_best(self.folder, cfg, data.validation)
             if self.start_iter >= self.max_iter:
                 logger.info(f"The run has already taken {self.start_iter} steps")
                 self._finish()
             else:
                 TrainerBase.train(self, self.start_iter, self.max_iter)
-        finally:
-            self.data_loader.close()
-        return self.results
+        return Run(self.folder.path, self.folder.path / FINAL, self.scores)
 
     def run_step(self) -> None:
-        # Seeded per step, so that a checkpoint needs no generator states to resume exactly.
+        # Each step is seeded, so that a checkpoint needs no generator states to resume exactly.
         seeds = np.random.SeedSequence([self.cfg.SEED, comm.get_rank(), self.iter])
         torch.manual_seed(int(seeds.generate_state(1)[0]))
         super().run_step()
+        self.steps_done = self.iter + 1
 
     def state_dict(self) -> dict[str, Any]:
-        """Detectron2 0.6 drops the optimiser's state; later versions keep it under this key."""
+        """Detectron2 0.6 drops the optimiser's state; later versions keep it under "_trainer"."""
         self._trainer.iter = self.iter
-        own = {"_trainer": self._trainer.state_dict(), "parameters": self._optimised_names()}
-        return TrainerBase.state_dict(self) | own | {"processes": comm.get_world_size()}
+        return TrainerBase.state_dict(self) | {
+            "iteration": self.steps_done - 1,
+            "_trainer": self._trainer.state_dict(),
+            "parameters": self._optimised_names(),
+            "processes": comm.get_world_size(),
+            "scaler": self._trainer.scaler.state_dict(),
+            "history": self.history,
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Rates come from the config, which may have been given more steps since."""
-        self.iter = state["iteration"]
+        self.iter, self.history = state["iteration"], state.get("history", self.history)
         # The optimiser's state goes by position, which a change of its groups would shift.
         by_position = state["_trainer"]["optimizer"]["state"]
         by_name = {state["parameters"][n]: moments for n, moments in by_position.items()}
@@ -137,6 +175,8 @@ class Trainer(DefaultTrainer):
             n: by_name[name] for n, name in enumerate(self._optimised_names()) if name in by_name
         }
         self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": kept})
+        if state.get("scaler"):
+            self._trainer.scaler.load_state_dict(state["scaler"])
         self.scheduler.last_epoch = min(self.iter + 1, self.max_iter - 1)
         for group, rate in zip(self.optimizer.param_groups, self.scheduler.get_lr()):
             group["lr"] = rate
@@ -145,55 +185,75 @@ class Trainer(DefaultTrainer):
         names = {parameter: name for name, parameter in self.network.named_parameters()}
         return [names[p] for group in self.optimizer.param_groups for p in group["params"]]
 
-    def _evaluate_and_save(self) -> None:
-        done = self.iter + 1
+    @contextmanager
+    def _saving_on_failure(self) -> Iterator[None]:
+        """A picture that has gone bad, a dead loader or a full GPU costs none of the steps taken."""
+        try:
+            yield
+        except (InputError, RuntimeError):
+            if self.start_iter < self.steps_done < self.max_iter:
+                self._save_step()
+                logger.warning(f"Saved after step {self.steps_done}; --resume continues")
+            raise
+        finally:
+            self.data_loader.close()
 
+    def _validate_and_save(self) -> None:
         def due(period: int) -> bool:
-            return period > 0 and done % period == 0
+            return period > 0 and self.steps_done % period == 0
 
-        evaluates = due(self.cfg.TEST.EVAL_PERIOD) and done < self.max_iter
-        # While several processes evaluate, a signal to one of them cannot make the main one save.
-        if due(self.cfg.SOLVER.CHECKPOINT_PERIOD) or (evaluates and comm.get_world_size() > 1):
+        if comm.is_main_process() and due(period := math.ceil(self.max_iter / CURVE_POINTS)):
+            loss = self.storage.history("total_loss").avg(max(period, 20))
+            self.history["loss"].append((self.steps_done, float(loss)))
+        is_last = self.steps_done == self.max_iter
+        validates = due(self.cfg.TEST.EVAL_PERIOD) and self.plan.data.validation and not is_last
+        # While several processes validate, a signal to one of them cannot make the main one save.
+        if due(self.cfg.SOLVER.CHECKPOINT_PERIOD) or (validates and comm.get_world_size() > 1):
             self._save_step()
-        if done == self.max_iter:
+        if is_last:
             self._finish()
-        elif evaluates:
-            self._evaluate(final=False)
+        elif validates:
+            with self.signals.at_once():
+                pq = validation_pq(self._snapshot(), self.plan.data.validation)
+            logger.info(f"step {self.steps_done}/{self.max_iter}  validation PQ {pq:.1f}")
+            self._note_validation(pq, {"panoptic_seg/PQ": pq})
 
     def _finish(self) -> None:
         self._save(FINAL)
         logger.info(f"Saved {self.folder.path / FINAL}")
-        self._evaluate(final=True)
+        if datasets := self.plan.data.validation:
+            with self.signals.at_once():
+                results = evaluate_all(self._snapshot(), datasets, self.folder.path / "inference")
+            self.scores = flat_scores(results)
+            by_name = {dataset.name: result for dataset, result in zip(datasets, results)}
+            scalars = flatten_results_dict(by_name if len(datasets) > 1 else results[0])
+            self._note_validation(mean_pq(results), scalars)
 
-    def _evaluate(self, final: bool) -> None:
-        if not self.plan.test_sets:
-            return
-        model = TrainedModel.snapshot(self.network, self.cfg, self.plan.labels)
-        out = self.folder.path / "inference" if final else None
-        with self.signals.at_once():
-            self.results = evaluate_all(model, self.plan.test_sets, out)
+    def _snapshot(self) -> TrainedModel:
+        return TrainedModel.snapshot(self.network, self.cfg, self.plan.data.labels)
+
+    def _note_validation(self, pq: float, scalars: dict[str, float]) -> None:
         if comm.is_main_process():
-            scores = flatten_results_dict(self.results)
+            self.history["pq"].append((self.steps_done, pq))
             if hasattr(self, "storage"):
-                self.storage.put_scalars(**scores, smoothing_hint=False)
-            pq = statistics.fmean(v for k, v in scores.items() if k.endswith("panoptic_seg/PQ"))
+                self.storage.put_scalars(**scalars, smoothing_hint=False)
             if pq > self.best_pq:
                 self.best_pq = pq
                 self._save(BEST)
         comm.synchronize()
 
     def _save_step(self) -> None:
-        self._save(f"model_{self.iter:07d}.pth")
+        self._save(f"model_{self.steps_done - 1:07d}.pth")
         if comm.is_main_process():
             self.folder.prune(self.cfg.SUNET.KEEP_CHECKPOINTS)
 
     def _save(self, name: str) -> None:
         if not comm.is_main_process():
             return
-        content = describe_model(self.plan.cfg, self.plan.labels)
-        content |= {"model": self.network.state_dict(), "iteration": self.iter}
-        if not all(tensor.isfinite().all() for tensor in content["model"].values()):
-            raise FloatingPointError(f"The weights became infinite or NaN at step {self.iter + 1}")
+        tensors = self.network.state_dict()
+        if not all(tensor.isfinite().all() for tensor in tensors.values()):
+            raise FloatingPointError(f"The weights became infinite or NaN at step {self.steps_done}")
+        content = self.description | {"model": tensors, "iteration": self.steps_done - 1}
         content |= {"pq": self.best_pq} if name == BEST else {"trainer": self.state_dict()}
         self.folder.save(name, content)
 
@@ -207,20 +267,3 @@ def _distribute(network: nn.Module) -> nn.Module:
         device_ids=[torch.cuda.current_device()] if on_gpu else None,
         broadcast_buffers=False,
     )
-
-
-def _steady_random_backbone(network: nn.Module) -> None:
-    """Frozen norms do not normalise random weights. Damp each residual branch, or it diverges."""
-    norms = [
-        getattr(last_conv(block), "norm", None)
-        for block in network.modules()
-        if isinstance(block, CNNBlockBase) and hasattr(block, "shortcut")
-    ]
-    if frozen := [norm for norm in norms if isinstance(norm, FrozenBatchNorm2d)]:
-        logger.warning(
-            "MODEL.WEIGHTS is empty, so the backbone is random while its norms are frozen, and it "
-            'will learn poorly. Give pretrained weights, or set MODEL.RESNETS.NORM "BN" and '
-            "MODEL.BACKBONE.FREEZE_AT 0"
-        )
-        for norm in frozen:
-            norm.weight.fill_(0.1)

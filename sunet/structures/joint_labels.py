@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from sunet.structures.labels import UNLABELLED, Category, LabelSpace, name_key
+from sunet.utils.errors import InputError, name_some
 
 # The Robust Vision Challenge's classes that go by other names in COCO, Vistas (long and readable
 # forms) and WildDash. With plain name matching, its six data sets give 109 things and 77 stuff.
@@ -44,8 +45,9 @@ def concept(category: Category) -> tuple[str, bool]:
 
 def join(spaces: Sequence[LabelSpace]) -> LabelSpace:
     """One label space for training on all. Ids are kept if all agree, and else counted from 1."""
-    if all(space == spaces[0] for space in spaces):
-        return spaces[0]
+    listed = [set(space.categories) - {UNLABELLED} for space in spaces]
+    if all(categories == listed[0] for categories in listed):
+        return next((space for space in spaces if space.background), spaces[0])
     joint: list[Category] = []
     for space in spaces:
         known = _match(joint, space.categories)
@@ -64,6 +66,13 @@ def join(spaces: Sequence[LabelSpace]) -> LabelSpace:
 def find_channels(model: LabelSpace, dataset: LabelSpace) -> dict[int, int]:
     """The model's semantic channel for each of the data set's category ids that it knows."""
     return _match(model.categories, dataset.categories)
+
+
+def check_overlap(model: LabelSpace, dataset: LabelSpace, source: str) -> None:
+    """Refuse a data set that has none of the model's classes."""
+    if not find_channels(model, dataset).keys() - {UNLABELLED.id}:
+        theirs, ours = (name_some(c["name"] for c in space.to_json()) for space in (dataset, model))
+        raise InputError(f"{source}: the model knows none of its classes ({theirs}). It has {ours}")
 
 
 def _match(known: Sequence[Category], wanted: Sequence[Category]) -> dict[int, int]:

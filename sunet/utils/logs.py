@@ -3,10 +3,11 @@
 import logging
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import TextIO
 
+from detectron2.utils import comm
 from tqdm import tqdm
 
 # iopath is here to keep a harmless traceback of its telemetry off the terminal.
@@ -19,7 +20,7 @@ class _Terminal(logging.Handler):
         self.stream = stream
 
     def emit(self, record: logging.LogRecord) -> None:
-        if record.name.startswith("sunet"):
+        if record.name.startswith("sunet") and comm.is_main_process():
             warning = record.levelno >= logging.WARNING
             stream = sys.stderr if warning else self.stream
             tqdm.write(("warning: " if warning else "") + record.getMessage(), stream)
@@ -32,8 +33,10 @@ class _LogFile(logging.FileHandler):
 
 
 @contextmanager
-def log_to_terminal(stream: TextIO, rank: int = 0) -> Iterator[None]:
-    with _handled_by(logging.NullHandler() if rank else _Terminal(stream)):
+def log_to_terminal(stream: TextIO, unless_set_up: bool = False) -> Iterator[None]:
+    """`unless_set_up` leaves the messages to the handlers that there are, if there are any."""
+    is_handled = unless_set_up and logging.getLogger("sunet").hasHandlers()
+    with nullcontext() if is_handled else _handled_by(_Terminal(stream)):
         yield
 
 

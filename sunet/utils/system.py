@@ -1,12 +1,17 @@
-"""Cores and memory: pools of threads and processes, and the allocator."""
+"""This process and its machine: pools of threads and processes, the allocator, and imports."""
 
 import ctypes
+import importlib
 import os
 import platform
+import sys
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor
+from pathlib import Path
 from typing import TypeVar
+
+from sunet.utils.errors import InputError
 
 CHUNK = 100  # items that a process takes at a time
 
@@ -31,6 +36,21 @@ def keep_freed_memory() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(m_mmap_max, 0)
         libc.mallopt(m_trim_threshold, -1)
+
+
+def import_modules(names: Iterable[str]) -> None:
+    """Import a user's modules, each by its name or its `.py` file. Their own errors pass through."""
+    for name in names:
+        file = Path(name)
+        folder, module = (file.parent, file.stem) if file.suffix == ".py" else (Path(), str(name))
+        if str(folder.resolve()) not in sys.path:
+            sys.path.append(str(folder.resolve()))
+        try:
+            importlib.import_module(module)
+        except ModuleNotFoundError as error:
+            if not f"{module}.".startswith(f"{error.name}."):
+                raise
+            raise InputError(f"--import {name}: no such module") from None
 
 
 def map_in_threads(

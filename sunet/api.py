@@ -1,0 +1,232 @@
+"""The product: each command as a function that returns a value, and raises `InputError`.
+
+Those that read labels take the commands' data options as keywords: `stuff`, `images`, `format`,
+`unlabelled`, `keep_empty` and `exif`. docs/data.md explains them.
+"""
+
+import logging
+import sys
+from collections.abc import Iterable, Sequence
+from functools import partial
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from sunet.checkpoint.seen import seen_pictures
+from sunet.checkpoint.sharing import export_weights
+from sunet.config import ConfigSource, Overrides, apply_overrides, as_dict, as_overrides
+from sunet.data.catalog import open_dataset, own_validation_split
+from sunet.data.checks import check_stuff_names, open_labelled
+from sunet.data.records import ReadOptions
+from sunet.data.splits import unseen_part
+from sunet.engine import trainer
+from sunet.engine.evaluation import evaluate_all, flat_scores
+from sunet.engine.launch import Cluster, launch
+from sunet.engine.starting_config import starting_config
+from sunet.engine.trainer import Run
+from sunet.inference.backends.onnx_export import export_onnx
+from sunet.inference.batch import predict_files
+from sunet.inference.predictor import Predictor
+from sunet.inference.trained_model import TrainedModel
+from sunet.utils.devices import default_device
+from sunet.utils.errors import InputError
+from sunet.utils.logs import log_to_terminal
+
+logger = logging.getLogger(__name__)
+
+Source = str | PathLike
+Scores = dict[str, float]
+
+
+def train(
+    data: Source | Iterable[Source],
+    out: Source,
+    val: Source | Iterable[Source] | None = None,
+    steps: int | None = None,
+    config: ConfigSource | None = None,
+    start: Source | None = None,
+    overrides: Overrides = (),
+    *,
+    resume: bool = False,
+    val_images: Source | None = None,
+    num_gpus: int = 1,
+    imports: Sequence[str] = (),
+    **reading: Any,
+) -> Run:
+    """Train on one data set or several. Progress is printed, unless you have set up logging.
+
+    Args:
+        val: the data to validate on. By default, the folder's own split or a held-out tenth.
+        steps: fit the schedule into this many steps.
+        config: a shipped name, a file or a `CfgNode`.
+        start: a model to start from, with its own config unless `config` is given.
+        overrides: `[KEY, VALUE, ...]` or a dict, to change in the config.
+        resume: continue from the last checkpoint in `out`, if there is one.
+        num_gpus: how many GPUs to use or, without any, CPU processes.
+        imports: modules with parts of your own, which each process must import.
+    """
+    cluster, changes = Cluster(num_gpus, imports=imports), as_dict(overrides)
+    if steps is not None and (
+        steps < 1 or str(changes.get("SOLVER.MAX_ITER", steps)) != str(steps)
+    ):
+        raise InputError(f"--steps is {steps}; give 1 or more, and no other SOLVER.MAX_ITER")
+    given = {name: getattr(_options(reading), name) for name, v in reading.items() if v is not None}
+    given |= {"val_images": Path(val_images)} if val_images else {}
+    changes |= {f"SUNET.DATA.{name.upper()}": value for name, value in given.items()}
+    changes |= {"OUTPUT_DIR": Path(out), "DATASETS.TRAIN": _names(data)}
+    changes |= {"DATASETS.TEST": _names(val)} if val else {}
+    with log_to_terminal(sys.stdout, unless_set_up=True):
+        cfg = starting_config(Path(out), config, start, resume)
+        apply_overrides(cfg, changes)
+        return launch(partial(trainer.train, cfg, resume, steps), cluster, cfg.MODEL.DEVICE)
+
+
+def evaluate(
+    model: Source,
+    data: Source,
+    out: Source | None = None,
+    *,
+    all_images: bool = False,
+    config: ConfigSource | None = None,
+    overrides: Overrides = (),
+    conf: float | None = None,
+    tta: bool = False,
+    compile: bool = False,
+    num_gpus: int = 1,
+    imports: Sequence[str] = (),
+    **reading: Any,
+) -> Scores:
+    """A model's scores, such as "PQ", "PQ-road", "AP" and "mIoU". The report goes into `out`.
+
+    Pictures that the model was trained on are left out, unless `all_images` asks for them.
+    """
+    cluster, changes = Cluster(num_gpus, imports=imports), _changes(overrides, conf, tta, compile)
+    job = partial(_evaluate, model, config, changes, str(data), reading, all_images, out)
+    return launch(job, cluster, changes.get("MODEL.DEVICE", default_device()))
+
+
+def predict(
+    model: Source,
+    inputs: Source | Iterable[Source],
+    out: Source,
+    *,
+    config: ConfigSource | None = None,
+    overrides: Overrides = (),
+    conf: float | None = None,
+    tta: bool = False,
+    compile: bool = False,
+    num_gpus: int = 1,
+    imports: Sequence[str] = (),
+    **reading: Any,
+) -> Path:
+    """Label pictures, videos, folders or a data set into the folder `out`, which is returned.
+
+    For results in memory, use `Predictor`.
+    """
+    cluster, changes = Cluster(num_gpus, imports=imports), _changes(overrides, conf, tta, compile)
+    job = partial(_predict, model, config, changes, _names(inputs), Path(out), reading)
+    launch(job, cluster, changes.get("MODEL.DEVICE", default_device()))
+    return Path(out)
+
+
+def check(data: Source, out: Source | None = None, **reading: Any) -> int:
+    from dataclasses import replace
+
+    from sunet.data.survey import survey
+
+    options = _options(reading, split="train", whole=True)
+    dataset = open_dataset(str(data), options)
+    check_stuff_names([dataset], options)
+    splits = {"": dataset}
+    if validation := own_validation_split(dataset, replace(options, known=dataset.labels)):
+        splits = {"train": dataset, "val": validation}
+    return sum(survey(split, out and Path(out) / name) for name, split in splits.items())
+
+
+def score(truth: Source, prediction: Source, out: Source | None = None, **reading: Any) -> Scores:
+    from sunet.evaluation.pq import summarize
+    from sunet.evaluation.report import write_report
+    from sunet.evaluation.scoring import Comparison
+    from sunet.evaluation.tables import format_results
+
+    comparison = Comparison(str(truth), Path(prediction), _options(reading))
+    outcomes = comparison.outcomes()
+    scores = summarize((o for image in outcomes for o in image), comparison.truth.labels)
+    logger.info(format_results({"panoptic_seg": scores}))
+    if out:
+        write_report(
+            Path(out), comparison.truth, outcomes, comparison.prediction, {"panoptic_seg": scores}
+        )
+    return scores
+
+
+def export(
+    model: Source,
+    out: Source,
+    *,
+    config: ConfigSource | None = None,
+    overrides: Overrides = (),
+) -> Path:
+    """Write a model to hand on: its weights alone as `.pth`, or all of it as `.onnx`."""
+    out = Path(out)
+    if out.suffix.lower() not in (".pth", ".onnx") or Path(model).suffix.lower() == ".onnx":
+        raise InputError(f"{out}: export reads a checkpoint, and writes a .pth or an .onnx file")
+    write = export_weights if out.suffix.lower() == ".pth" else export_onnx
+    write(str(model), out, config, as_overrides(as_dict(overrides)))
+    return out
+
+
+def _evaluate(
+    source: Source,
+    config: ConfigSource | None,
+    changes: dict[str, Any],
+    data: str,
+    reading: dict[str, Any],
+    all_images: bool,
+    out: Source | None,
+) -> Scores:
+    model = TrainedModel.load(source, config, as_overrides(changes))
+    dataset = open_labelled(data, _options(reading, known=model.labels))
+    dataset = unseen_part(
+        dataset, seen_pictures(getattr(model, "description", None)), keep_all=all_images
+    )
+    return flat_scores(evaluate_all(model, [dataset], Path(out) if out else None))
+
+
+def _predict(
+    source: Source,
+    config: ConfigSource | None,
+    changes: dict[str, Any],
+    inputs: list[str],
+    out: Path,
+    reading: dict[str, Any],
+) -> None:
+    predictor = Predictor(source, as_overrides(changes), config=config)
+    predict_files(predictor, inputs, out, _options(reading, known=predictor.labels, whole=True))
+
+
+def _changes(overrides: Overrides, conf: float | None, tta: bool, compile: bool) -> dict[str, Any]:
+    """The config values that the keywords for inference stand for."""
+    if conf is not None and not 0 <= conf <= 1:
+        raise InputError(f"--conf is {conf}; give a score from 0 to 1")
+    values = {
+        "MODEL.PANOPTIC_FPN.COMBINE.INSTANCES_CONFIDENCE_THRESH": conf,
+        "TEST.AUG.ENABLED": tta or None,
+        "SUNET.COMPILE": compile or None,
+    }
+    return as_dict(overrides) | {key: value for key, value in values.items() if value is not None}
+
+
+def _options(reading: dict[str, Any], **fixed: Any) -> ReadOptions:
+    """The data keywords as Python users write them: `stuff` may also be "road,sky"."""
+    values = {name: value for name, value in reading.items() if value is not None}
+    if "stuff" in values:
+        names = values["stuff"].split(",") if isinstance(values["stuff"], str) else values["stuff"]
+        values["stuff"] = tuple(name.strip() for name in names if name.strip())
+    if "images" in values:
+        values["images"] = Path(values["images"])
+    return ReadOptions(**values, **fixed)
+
+
+def _names(sources: Source | Iterable[Source]) -> list[str]:
+    return [str(sources)] if isinstance(sources, str | PathLike) else list(map(str, sources))

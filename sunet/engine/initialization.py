@@ -1,0 +1,49 @@
+"""The network as it is before a run's first step."""
+
+import logging
+
+import torch
+from detectron2.config import CfgNode
+from detectron2.layers import CNNBlockBase, FrozenBatchNorm2d
+from torch import nn
+
+from sunet.checkpoint.loading import load_exactly, warm_start
+from sunet.engine.inheritance import inherit
+from sunet.engine.plan import Plan
+from sunet.inference.backends.torch_network import build_network
+from sunet.modeling.backbones.pb_resnet import last_conv
+from sunet.modeling.meta_arch import PanopticRCNN
+
+logger = logging.getLogger(__name__)
+
+
+def initial_network(plan: Plan, cfg: CfgNode) -> PanopticRCNN:
+    """`cfg` is the plan's, scaled to the number of processes."""
+    torch.manual_seed(cfg.SEED)
+    network = build_network(cfg)
+    if plan.weights is None:
+        _steady_random_backbone(network)
+    elif plan.resumes:
+        load_exactly(network, plan.weights)
+        logger.info(f"Resuming from {plan.weights.source}")
+    else:
+        weights, _ = inherit(plan, plan.weights)
+        warm_start(network, weights)
+    return network
+
+
+def _steady_random_backbone(network: nn.Module) -> None:
+    """Frozen norms do not normalise random weights. Damp each residual branch, or it diverges."""
+    norms = [
+        getattr(last_conv(block), "norm", None)
+        for block in network.modules()
+        if isinstance(block, CNNBlockBase) and hasattr(block, "shortcut")
+    ]
+    if frozen := [norm for norm in norms if isinstance(norm, FrozenBatchNorm2d)]:
+        logger.warning(
+            "MODEL.WEIGHTS is empty, so the backbone is random while its norms are frozen, and it "
+            'will learn poorly. Give pretrained weights, or set MODEL.RESNETS.NORM "BN" and '
+            "MODEL.BACKBONE.FREEZE_AT 0"
+        )
+        for norm in frozen:
+            norm.weight.fill_(0.1)

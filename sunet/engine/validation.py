@@ -1,0 +1,47 @@
+"""Validation during a run, and the choice of its best weights."""
+
+import logging
+import math
+import statistics
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from detectron2.config import CfgNode
+from detectron2.utils import comm
+
+from sunet.checkpoint.sources import BEST
+from sunet.checkpoint.weights import read_content
+from sunet.data.records import Dataset
+from sunet.engine.evaluation import evaluate
+from sunet.engine.run_folder import RunFolder
+from sunet.inference.trained_model import TrainedModel
+from sunet.utils.errors import InputError
+
+logger = logging.getLogger(__name__)
+
+
+def validation_pq(model: TrainedModel, datasets: Sequence[Dataset]) -> float:
+    """The mean PQ over the data sets. It is NaN in all processes but the main one."""
+    results = [evaluate(model, dataset, quiet=True) for dataset in datasets]
+    return mean_pq(results)
+
+
+def mean_pq(results: Sequence[dict]) -> float:
+    return statistics.fmean(r["panoptic_seg"]["PQ"] if r else math.nan for r in results)
+
+
+def rescore_best(folder: RunFolder, cfg: CfgNode, datasets: Sequence[Dataset]) -> float:
+    """The PQ of a resumed run's best weights on today's validation sets, which may be others."""
+    path: Path = folder.path / BEST
+    with suppress(InputError):  # A file that is absent or damaged gives way to any other weights.
+        content = read_content(str(path), path)
+        pq = validation_pq(TrainedModel.load(path, cfg), datasets)
+        if comm.is_main_process() and not math.isclose(pq, content["pq"], abs_tol=0.05):
+            logger.warning(
+                f"The validation data or its settings have changed: {BEST} scored "
+                f"{content['pq']:.1f}, and now scores {pq:.1f}. The best weights are chosen anew"
+            )
+            folder.save(BEST, content | {"pq": pq})
+        return pq
+    return -math.inf
