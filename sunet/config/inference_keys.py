@@ -5,9 +5,13 @@ from detectron2.config import CfgNode
 
 def add_inference_keys(node: CfgNode) -> None:
     """Add them to the `SUNET` node."""
-    # Of the dense layers: "bf16", "fp32", or "auto" for bf16 where the hardware has it natively.
+    # Of the dense layers: "bf16", "fp16", "fp32", or "auto" for the fastest that the device has.
     node.PRECISION = "auto"
     node.COMPILE = False  # predict with torch.compile
+    node.PREDICT_BATCH = 0  # pictures predicted at once; 0 for four on a GPU and one on a CPU
+    # When a crowded picture may go past the limits on proposals and TEST.DETECTIONS_PER_IMAGE:
+    # "always", "never", or "predicting", which keeps those limits in evaluation, as papers do.
+    node.MORE_OBJECTS = "predicting"
 
     # Thresholds on score, overlap and stuff area are Detectron2's MODEL.PANOPTIC_FPN.COMBINE.*.
     node.FUSION = CfgNode()

@@ -1,123 +1,193 @@
 """A model that is ready to predict, with its config and its classes."""
 
 import copy
-from collections.abc import Collection, Sequence
+import hashlib
+import json
+import logging
+import math
+from collections.abc import Iterator, Sequence
+from itertools import groupby
 from os import PathLike
 from typing import Any
 
+import numpy as np
 import torch
 from detectron2.config import CfgNode
 
-from sunet.checkpoint.loading import load_exactly, match_convention
-from sunet.checkpoint.weights import Weights, read_weights
-from sunet.config import apply_overrides, config_for_set, config_to_dict, fill_auto, get_config
-from sunet.data.catalog import open_dataset
+from sunet.checkpoint.loading import load_exactly
+from sunet.checkpoint.settings import load_for_inference
+from sunet.checkpoint.sources import locate
+from sunet.checkpoint.stored import Description
+from sunet.config import ConfigSource, Overrides, as_dict, config_for_set, config_to_dict
+from sunet.data.mapper import PanopticMapper
 from sunet.data.records import Dataset
-from sunet.data.splits import read_options
 from sunet.inference.backends.onnx_network import OnnxNetwork
-from sunet.inference.backends.torch_network import Network, TorchNetwork, build_network
-from sunet.inference.classes import class_view, set_class_counts
 from sunet.inference.tta import observe_augmented
-from sunet.modeling.class_view import ClassView
-from sunet.modeling.evidence import Detail, DetectorThresholds
-from sunet.modeling.fusion import FUSION_REGISTRY
+from sunet.modeling.build import build_fusion, build_network
+from sunet.modeling.evidence import Detail, Evidence
 from sunet.modeling.meta_arch import PanopticRCNN
-from sunet.structures.joint_labels import join
+from sunet.ops.compiling import compile_frozen
+from sunet.ops.optimize import freeze
+from sunet.structures.joint_labels import check_overlap
 from sunet.structures.labels import LabelSpace
-from sunet.structures.standard_labels import CITYSCAPES, coco_labels
-from sunet.utils.devices import check_device
-from sunet.utils.errors import InputError
+from sunet.structures.numbering import Numbering
+from sunet.structures.segments import Panoptic
+from sunet.utils.devices import PRECISIONS
+from sunet.utils.errors import InputError, name_some
+
+logger = logging.getLogger(__name__)
+
+Sample = dict[str, Any]
+
+# The keys that do not change what a model predicts.
+INCIDENTAL = (
+    *("DATASETS.", "DATALOADER.", "SOLVER.", "OUTPUT_DIR", "SEED", "MODEL.WEIGHTS", "MODEL.DEVICE"),
+    *("SUNET.DATA.", "SUNET.SOLVER.", "SUNET.AUTO", "SUNET.COMPILE", "SUNET.PREDICT_BATCH"),
+)
 
 
 class TrainedModel:
-    """A network, and all that turns its evidence into outputs.
+    """A network with the config that prepares its input, and the classes that it reports.
 
     Attributes:
-        labels: the classes in which it reports.
+        labels: the classes in which it reports, which `adapted_to` changes.
+        digest: a hash of the weights, or "" for those of a run in progress.
+        description: what its file says about it, if that is one of ours.
     """
 
     def __init__(
-        self, network: Network, cfg: CfgNode, labels: LabelSpace, view: ClassView | None = None
+        self,
+        network: PanopticRCNN | OnnxNetwork,
+        cfg: CfgNode,
+        labels: LabelSpace,
+        digest: str = "",
+        description: Description | None = None,
     ) -> None:
+        if cfg.SUNET.MORE_OBJECTS not in ("always", "predicting", "never"):
+            setting = cfg.SUNET.MORE_OBJECTS
+            raise InputError(f"SUNET.MORE_OBJECTS is {setting!r}; use always, predicting or never")
         self.network = network
-        self.cfg = cfg
-        self.labels = labels
-        self.fusion = FUSION_REGISTRY.get(cfg.SUNET.FUSION.NAME)(cfg)
-        self._view = view
-        heads = cfg.MODEL.ROI_HEADS
-        self._detector = DetectorThresholds(
-            heads.SCORE_THRESH_TEST, heads.NMS_THRESH_TEST, cfg.TEST.DETECTIONS_PER_IMAGE
-        )
+        self.cfg = self._own_cfg = cfg
+        self.labels = self._own_labels = labels
+        self.digest = digest
+        self.description = description
+        self.fusion = network.fusion
+        self.numbering = Numbering.of(labels, cfg.SUNET.MERGED_THINGS)
+        self._mapper = PanopticMapper(cfg, is_train=False)
 
     @classmethod
     def snapshot(cls, model: PanopticRCNN, cfg: CfgNode, labels: LabelSpace) -> "TrainedModel":
-        """Of a model that goes on training."""
-        return cls(TorchNetwork(copy.deepcopy(model)), cfg, labels)
+        """From a copy of the model, so that the model itself can go on training."""
+        return cls(_frozen(copy.deepcopy(model)), cfg, labels)
 
     @classmethod
     def load(
-        cls,
-        checkpoint: str | PathLike,
-        config: str | PathLike | None = None,
-        overrides: Sequence[Any] = (),
+        cls, source: str | PathLike, config: ConfigSource | None = None, overrides: Overrides = ()
     ) -> "TrainedModel":
         """Our checkpoints and ONNX files bring their config; weights from elsewhere need one."""
-        if str(checkpoint).lower().endswith(".onnx"):
+        changes = as_dict(overrides)
+        if "TEST.DETECTIONS_PER_IMAGE" in changes:  # A limit that the user gives holds.
+            changes = {"SUNET.MORE_OBJECTS": "never"} | changes
+        if (path := locate(source)).suffix.lower() == ".onnx":
             if config is not None:
-                raise InputError(f"{checkpoint}: holds its own config; leave out --config")
-            network = OnnxNetwork(checkpoint, overrides)
-            return cls(network, network.cfg, network.labels)
-        weights = read_weights(checkpoint)
-        cfg = weights.config if config is None else get_config(config)
-        if cfg is None:
-            raise InputError(f"{checkpoint}: holds no config. Name its model with --config")
-        apply_overrides(cfg, overrides)
-        return cls.from_weights(weights, cfg, overrides[::2])
-
-    @classmethod
-    def from_weights(
-        cls, weights: Weights, cfg: CfgNode, user_keys: Collection[str] = ()
-    ) -> "TrainedModel":
-        check_device(cfg.MODEL.DEVICE)
-        cfg = cfg.clone()
-        if weights.config:
-            fill_auto(cfg, config_to_dict(weights.config))
-        labels = weights.labels or _labels_of_training_sets(cfg, weights)
-        set_class_counts(cfg, labels)
-        match_convention(cfg, weights, user_keys, adopt=weights.config is not None)
-        with torch.random.fork_rng(devices=[]):  # leave the caller's random stream as it is
+                raise InputError(f"{source}: holds its own config; leave out --config")
+            graph = OnnxNetwork(path, changes)
+            stored = graph.description
+            return cls(graph, stored.cfg, stored.labels, graph.digest, stored)
+        weights, cfg, labels = load_for_inference(source, config, changes)
+        with torch.random.fork_rng(devices=[]):  # This leaves the caller's random stream as it is.
             model = build_network(cfg)
         load_exactly(model, weights)
-        return cls(TorchNetwork(model, cfg.SUNET.COMPILE), cfg, labels)
+        _frozen(model)
+        if cfg.SUNET.COMPILE:  # Backbone and neck see no detections, so only a new size recompiles.
+            compile_frozen(model.backbone)
+        return cls(model, cfg, labels, weights.digest, weights.description)
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        """All that its predictions depend on, as plain values without paths."""
+        settings = {
+            k: v for k, v in config_to_dict(self.cfg).items() if not k.startswith(INCIDENTAL)
+        }
+        content = json.dumps([settings, self.labels.to_json()], sort_keys=True).encode()
+        return {
+            "weights": self.digest,
+            "precision": self.network.precision,
+            "settings": hashlib.sha256(content).hexdigest()[:16],
+        }
+
+    @property
+    def batch_size(self) -> int:
+        """How many samples to hand over at once. Only a GPU gains from more than one."""
+        on_gpu = isinstance(self.network, PanopticRCNN) and self.network.device.type != "cpu"
+        return max(self.cfg.SUNET.PREDICT_BATCH or (4 if on_gpu else 1), 1)
 
     def adapted_to(self, dataset: Dataset) -> "TrainedModel":
         """The same network in a data set's classes, with that set's input and fusion settings."""
-        cfg = config_for_set(self.cfg, dataset.name, dataset.kind)
-        view = class_view(self.labels, dataset, cfg.SUNET.MERGED_THINGS)
-        return TrainedModel(self.network, cfg, dataset.labels, view)
+        check_overlap(self._own_labels, dataset.labels, dataset.name)
+        adapted = copy.copy(self)
+        adapted.cfg = cfg = config_for_set(self._own_cfg, dataset.name, dataset.kind)
+        adapted.labels = dataset.labels
+        adapted.numbering = self.numbering.viewed_as(self._own_labels, dataset.labels)
+        if unknown := adapted.numbering.never_reported():
+            logger.warning(f"{dataset.name}: the model cannot predict {name_some(unknown)}")
+        adapted._mapper = PanopticMapper(cfg, is_train=False)
+        adapted.fusion = self.network.fusion
+        if cfg != self._own_cfg:  # The set may have thresholds of its own, but never weights.
+            adapted.fusion = build_fusion(cfg).eval()
+            adapted.fusion.load_state_dict(self.network.fusion.state_dict(), assign=True)
+        return adapted
+
+    def prepare(self, picture: np.ndarray) -> Sample:
+        """(H, W, 3) RGB -> the resized sample. It may run in another thread."""
+        return self._mapper.network_input(picture)
+
+    def segment(self, samples: Sequence[Sample]) -> list[Panoptic]:
+        """The segments of prepared pictures, each at its picture's full size."""
+        return [
+            Panoptic.from_output(o, self.labels) for o in self.predict_batch(samples, "panoptic")
+        ]
+
+    def __call__(self, sample: Sample, detail: Detail) -> dict[str, Any]:
+        """One sample of `PanopticMapper` -> the outputs that `Evidence.decide` describes."""
+        return self.predict_batch([sample], detail)[0]
 
     @torch.no_grad()
-    def __call__(self, sample: dict[str, Any], detail: Detail) -> dict[str, Any]:
-        """One sample of `PanopticMapper` -> the outputs that `Evidence.decide` describes."""
+    def predict_batch(self, samples: Sequence[Sample], detail: Detail) -> list[dict[str, Any]]:
+        """The same for several samples. Neighbours of one size run as a batch of `batch_size`."""
+        setting = self.cfg.SUNET.MORE_OBJECTS
+        more = setting == "always" or (setting == "predicting" and detail == "panoptic")
+        outputs = []
+        for sample, evidence in zip(samples, self._observe(samples, more)):
+            size = sample["height"], sample["width"]
+            outputs.append(
+                evidence.reported_as(self.numbering).decide(self.fusion, size, detail, more)
+            )
+            if math.isnan(outputs[-1]["confidence"]):
+                fix = (
+                    "Set SUNET.PRECISION fp32"
+                    if self.network.precision == "fp16"
+                    else "Its training diverged"
+                )
+                raise InputError(f"the model's outputs are not finite numbers. {fix}")
+        return outputs
+
+    def _observe(self, samples: Sequence[Sample], more: bool) -> Iterator[Evidence]:
+        """Sizes are never mixed in a batch, because padding would change the results."""
         if self.cfg.TEST.AUG.ENABLED:
-            evidence = observe_augmented(self.network.observe, sample, self.cfg)
-        else:
-            evidence = self.network.observe(sample["image"])
-        evidence = self._view(evidence) if self._view else evidence
-        size = sample["height"], sample["width"]
-        return evidence.decide(size, detail, self.fusion, self._detector)
+            for sample in samples:
+                yield observe_augmented(
+                    lambda x: self.network.observe([x], more)[0], sample, self.cfg
+                )
+            return
+        for _, group in groupby((sample["image"] for sample in samples), lambda image: image.shape):
+            images = list(group)
+            for first in range(0, len(images), self.batch_size):
+                yield from self.network.observe(images[first : first + self.batch_size], more)
 
 
-def _labels_of_training_sets(cfg: CfgNode, weights: Weights) -> LabelSpace:
-    """The classes of weights that do not name theirs. Cityscapes and COCO need not be on disk."""
-    if not cfg.DATASETS.TRAIN:
-        raise InputError(f"{weights.source}: names no classes. Set DATASETS.TRAIN to its data set")
-    spaces = []
-    for name in cfg.DATASETS.TRAIN:
-        if name.startswith("cityscapes_fine_panoptic_"):
-            spaces.append(CITYSCAPES)
-        elif name.startswith("coco_2017_"):
-            spaces.append(coco_labels())
-        else:
-            spaces.append(open_dataset(name, read_options(cfg, "train")).labels)
-    return join(spaces)
+def _frozen(model: PanopticRCNN) -> PanopticRCNN:
+    """The model, made faster and unable to train. Its fusion runs in fp32, outside autocast."""
+    for part in model.eval().children():
+        freeze(part, torch.float32 if part is model.fusion else PRECISIONS[model.precision])
+    return model

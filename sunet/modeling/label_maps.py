@@ -1,4 +1,4 @@
-"""Integer maps, renumbered and resized."""
+"""Integer maps, renumbered, resized and counted."""
 
 import torch
 from torch import Tensor
@@ -20,3 +20,12 @@ def resize_labels(labels: Tensor, size: Size) -> Tensor:
         for old, new in zip(labels.shape, size)
     )
     return labels[:, columns].index_select(0, rows)
+
+
+def tally(labels: Tensor, count: int, weights: Tensor | None = None) -> Tensor:
+    """(count,) how often each value occurs in a map, or the sum of its `weights` there."""
+    labels = labels.flatten()
+    if weights is None and not torch.jit.is_tracing():  # ONNX has no `bincount`.
+        return labels.bincount(minlength=count)
+    weights = torch.ones_like(labels, dtype=torch.int64) if weights is None else weights.flatten()
+    return weights.new_zeros(count).scatter_add(0, labels.long(), weights)

@@ -11,6 +11,8 @@ from sunet.modeling.semantic_logits import SemanticLogits
 from sunet.ops.roi_align import GatherROIAlign
 
 ROI_SIZE = 28
+# With more classes than this, the logits of all pixels would take gigabytes.
+MOST_DENSE_CLASSES = 256
 
 
 def semantic_loss(logits: SemanticLogits, labels: Tensor, hardest_fraction: float = 1.0) -> Tensor:
@@ -18,16 +20,30 @@ def semantic_loss(logits: SemanticLogits, labels: Tensor, hardest_fraction: floa
 
     It is the mean over the labelled pixels or, with a `hardest_fraction` below 1, over that share
     of all pixels with the largest loss (EfficientPS). An image with no labels gives 0.
+    With very many classes it is estimated from one pixel of each cell, at a random offset.
     """
-    # One row per pixel: the softmax then runs along contiguous memory.
+    # With one row per pixel, the softmax runs along contiguous memory.
     maps = logits.values.permute(1, 2, 0).contiguous()[None].permute(0, 3, 1, 2)
-    pixels = F.interpolate(maps, scale_factor=logits.stride, mode="bilinear").permute(0, 2, 3, 1)
+    if len(logits.values) > MOST_DENSE_CLASSES:
+        top, left = (int(torch.randint(min(logits.stride, side), ())) for side in labels.shape)
+        labels = labels[top :: logits.stride, left :: logits.stride]
+        maps = _shifted(_shifted(maps, 2, top, logits.stride), 3, left, logits.stride)
+    else:
+        maps = F.interpolate(maps, scale_factor=logits.stride, mode="bilinear")
+    pixels = maps.permute(0, 2, 3, 1)
     padding = (0, pixels.shape[2] - labels.shape[1], 0, pixels.shape[1] - len(labels))
     targets = F.pad(labels, padding, value=-1).flatten()
     losses = F.cross_entropy(pixels.flatten(0, 2), targets, ignore_index=-1, reduction="none")
     if hardest_fraction < 1:
         return losses.topk(math.ceil(hardest_fraction * labels.numel()), sorted=False).values.mean()
     return losses.sum() / (labels >= 0).count_nonzero().clamp(min=1)
+
+
+def _shifted(maps: Tensor, dim: int, offset: int, stride: int) -> Tensor:
+    """Along one axis, the bilinear upsampling's values at pixel `offset` of each cell."""
+    shift, length = (offset + 0.5) / stride - 0.5, maps.shape[dim]
+    neighbours = torch.arange(length, device=maps.device) + (1 if shift > 0 else -1)
+    return maps.lerp(maps.index_select(dim, neighbours.clamp(0, length - 1)), abs(shift))
 
 
 def dice_loss(logits: SemanticLogits, labels: Tensor) -> Tensor:

@@ -33,13 +33,6 @@ class FoldingConv2d(Conv2d):
         return x if self.activation is None else self.activation(x)
 
 
-def fold_frozen_norms(model: nn.Module) -> None:
-    """Fold on every call. Parameters and their names stay as they are."""
-    for module in model.modules():
-        if type(module) is Conv2d and isinstance(module.norm, FrozenBatchNorm2d):
-            module.__class__ = FoldingConv2d
-
-
 @torch.no_grad()
 def bake_norms(model: nn.Module) -> None:
     """Fold once and for all, batch norms too. The model can then only predict."""

@@ -2,6 +2,12 @@
 
 import torch
 from detectron2.layers import ROIAlign
+from detectron2.modeling.poolers import (
+    ROIPooler,
+    assign_boxes_to_levels,
+    convert_boxes_to_pooler_format,
+)
+from detectron2.structures import Boxes
 from torch import Tensor
 
 from sunet.ops.gather import weighted_gather
@@ -57,3 +63,23 @@ class GatherROIAlign(ROIAlign):
             weights = weights.new_zeros(*low.shape[:2], span).scatter_add_(2, slots, weights)
             pixels = first + torch.arange(span, dtype=torch.int32)
         return pixels.clamp(max=limit - 1), weights
+
+
+class ChannelsLastPooler(ROIPooler):
+    """Detectron2's multi-level pooler, with output in the features' layout and precision."""
+
+    def forward(self, x: list[Tensor], box_lists: list[Boxes]) -> Tensor:
+        """Levels (B, C, h, w) and the R boxes of all B images -> (R, C, size, size)."""
+        if torch.jit.is_tracing():
+            return super().forward(x, box_lists)
+        rois = convert_boxes_to_pooler_format(box_lists)
+        levels = assign_boxes_to_levels(
+            box_lists, self.min_level, self.max_level, self.canonical_box_size, self.canonical_level
+        )
+        order = levels.argsort(stable=True)
+        groups = rois[order].split(levels.bincount(minlength=len(x)).tolist())
+        pooled = [
+            pooler(level, group).permute(0, 2, 3, 1)
+            for pooler, level, group in zip(self.level_poolers, x, groups)
+        ]
+        return torch.cat(pooled).index_select(0, order.argsort()).permute(0, 3, 1, 2)

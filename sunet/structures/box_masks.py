@@ -1,6 +1,7 @@
 """Pasting small masks into their boxes, one window at a time."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,21 +20,58 @@ def pixel_windows(boxes: Tensor, stride: int = 1) -> Tensor:
     return torch.cat([first, torch.maximum(first, last) + 1], dim=1)
 
 
+def pixel_bounds(boxes: Tensor, size: Size) -> Tensor:
+    """(N, 4) boxes -> (N, 4) int64 x0, y0, x1, y1 of the pixels that they touch on a map."""
+    x0, y0 = (boxes[:, axis].floor().long().clamp(0, size[1 - axis]) for axis in (0, 1))
+    x1, y1 = (boxes[:, 2 + axis].ceil().long().clamp(0, size[1 - axis]) for axis in (0, 1))
+    return torch.stack([x0, y0, x1.maximum(x0), y1.maximum(y0)], dim=1)
+
+
 def to_windows(bounds: list[list[int]]) -> list[Window]:
     return [(slice(y0, y1), slice(x0, x1)) for x0, y0, x1, y1 in bounds]
 
 
-class BoxMasks:
-    """N masks of M×M, each resized bilinearly to its box when asked for.
+def on_host(integers: Tensor) -> Any:
+    """Integers that a loop slices by: lists, read from the device at once, or a traced tensor."""
+    return integers if torch.jit.is_tracing() else integers.tolist()
 
-    Resizing is separable: two small matrix products give a window's pixels, so memory follows
-    the largest box and never instances × height × width. Gradients flow through.
+
+def corners(bounds: Tensor) -> tuple[int, int, int, int]:
+    """One row of `on_host(pixel_bounds(...))`."""
+    return int(bounds[0]), int(bounds[1]), int(bounds[2]), int(bounds[3])
+
+
+def paste(mask: Tensor, box: Tensor, bounds: Tensor, fade: bool) -> Tensor:
+    """An (M, M) mask resized bilinearly to its box -> its (h, w) values within `bounds`.
+
+    Resizing is separable, so two small matrix products give the pixels. Gradients flow through.
+    With `fade`, everything beyond the M×M grid is zero, as Detectron2 pastes. Otherwise the grid's
+    edge is repeated, as `interpolate` resizes.
+    """
+    x0, y0, x1, y1 = corners(bounds)
+    rows = _weights(y0, y1, box[1], box[3], mask.size(0), fade)
+    columns = _weights(x0, x1, box[0], box[2], mask.size(1), fade)
+    return rows @ mask @ columns.t()
+
+
+def _weights(first: int, stop: int, low: Tensor, high: Tensor, side: int, fade: bool) -> Tensor:
+    """(stop − first, side) interpolation weights along an axis, for a box from `low` to `high`."""
+    pixels = torch.arange(first, stop, device=low.device).float()
+    source = (pixels + 0.5 - low) / (high - low).clamp(min=1e-6) * float(side) - 0.5
+    source = source if fade else source.clamp(0.0, float(side - 1))
+    distance = source.unsqueeze(1) - torch.arange(side, device=low.device).float()
+    return (1 - distance.abs()).relu()
+
+
+class BoxMasks:
+    """N masks of M×M, each pasted into its box when asked for.
+
+    Memory therefore follows the largest box, and never objects × height × width.
 
     Args:
         masks: (N, M, M) float32 logits or probabilities.
         boxes: (N, 4) x0, y0, x1, y1 in pixels of a map of `size`.
-        fade: treat everything beyond the M×M grid as zero, as Detectron2 pastes. Otherwise the
-            grid's edge is repeated, as `interpolate` resizes.
+        fade: as for `paste`.
 
     Attributes:
         windows: the part of the map that each mask covers.
@@ -41,35 +79,19 @@ class BoxMasks:
 
     def __init__(self, masks: Tensor, boxes: Tensor, size: Size, *, fade: bool) -> None:
         self.masks = masks
+        self.boxes = boxes
         self.size = size
-        origin, extent = boxes[:, :2], (boxes[:, 2:] - boxes[:, :2]).clamp(min=1e-6)
-        limit = boxes.new_tensor(size[::-1])
-        first = origin.floor().clamp(min=0).minimum(limit).long()
-        stop = boxes[:, 2:].ceil().minimum(limit).long().maximum(first)
-        bounds = torch.cat([first, stop], dim=1).tolist()
-        self.windows = to_windows(bounds)
-
-        def weights(axis: int) -> tuple[Tensor, ...]:
-            """For each box, (pixels along the axis, M) interpolation weights."""
-            lengths = [bound[axis + 2] - bound[axis] for bound in bounds]
-            counts = stop[:, axis] - first[:, axis]
-            box = torch.repeat_interleave(counts, output_size=sum(lengths))
-            pixel = torch.arange(len(box), device=box.device)
-            pixel += (first[:, axis] + counts - counts.cumsum(0))[box]
-            side = masks.shape[-1]
-            source = (pixel + 0.5 - origin[box, axis]) / extent[box, axis] * side - 0.5
-            source = source if fade else source.clamp(0, side - 1)
-            distance = source[:, None] - torch.arange(side, device=box.device)
-            return distance.abs_().neg_().add_(1).clamp_(min=0).split(lengths)
-
-        self._columns, self._rows = weights(0), weights(1)
+        self.fade = fade
+        self._each = masks.unbind()  # Indexing would give each mask a gradient the size of all.
+        self._bounds = on_host(pixel_bounds(boxes, size))
+        self.windows = to_windows(self._bounds)
 
     def __len__(self) -> int:
         return len(self.windows)
 
     def __getitem__(self, index: int) -> Tensor:
         """(h, w) values of one mask in its window."""
-        return self._rows[index] @ self.masks[index] @ self._columns[index].T
+        return paste(self._each[index], self.boxes[index], self._bounds[index], self.fade)
 
     def __iter__(self) -> Iterator[tuple[Window, Tensor]]:
         return ((window, self[index]) for index, window in enumerate(self.windows))

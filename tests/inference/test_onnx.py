@@ -11,8 +11,8 @@ from PIL import Image
 from torch.testing import assert_close
 
 import sunet
-from sunet.checkpoint.weights import describe_model
-from sunet.inference.classes import set_class_counts
+from sunet.checkpoint.settings import set_class_counts
+from sunet.checkpoint.stored import Description
 from sunet.structures.standard_labels import CITYSCAPES
 from tests.support import TINY, pairs
 
@@ -43,7 +43,7 @@ def test_the_graph_runs_alone(exported, demo, scene):
     assert str(demo).encode() not in exported.read_bytes()
     session, predictor = onnxruntime.InferenceSession(exported), sunet.Predictor(exported)
     picture = np.asarray(Image.open(scene))
-    _, boxes, scores, classes, masks = session.run(None, {"image": picture.transpose(2, 0, 1)})
+    _, boxes, scores, classes, masks, *_ = session.run(None, {"image": picture.transpose(2, 0, 1)})
     found = [segment.score for segment in predictor(picture).segments if segment.isthing]
     assert found and all(np.isclose(scores, score).any() for score in found)
     assert len(boxes) == len(classes) == len(masks)
@@ -57,7 +57,7 @@ def test_the_graph_runs_at_any_size_and_without_detections(checkpoint, tmp_path,
     session, predictor = onnxruntime.InferenceSession(blind), sunet.Predictor(blind)
     sky = np.full((33, 70, 3), (140, 185, 235), np.uint8)
     semantic, *detections = session.run(None, {"image": sky.transpose(2, 0, 1)})
-    assert semantic.shape == (19, 16, 24) and [len(output) for output in detections] == [0] * 4
+    assert semantic.shape == (19, 16, 24) and [len(output) for output in detections[:4]] == [0] * 4
     assert not any(segment.isthing for segment in predictor(sky).segments)
 
 
@@ -75,12 +75,13 @@ def test_each_architecture_exports(name, tmp_path, run):
         for _ in range(40):  # gives the norms statistics that fit
             model.dense_outputs(model.preprocess_image([{"image": image}]))
     torch.save(
-        describe_model(cfg, CITYSCAPES) | {"model": model.state_dict()}, tmp_path / "model.pth"
+        Description(cfg, CITYSCAPES).to_json() | {"model": model.state_dict()},
+        tmp_path / "model.pth",
     )
     run("export", tmp_path / "model.pth", "--out", tmp_path / "model.onnx")
 
     ours, theirs = (
-        sunet.Predictor(tmp_path / f"model.{kind}").model.network.observe(image)
+        sunet.Predictor(tmp_path / f"model.{kind}").model.network.observe([image])[0]
         for kind in ("pth", "onnx")
     )
     assert_close(theirs.semantic.values, ours.semantic.values, atol=2e-3, rtol=1e-3)
@@ -93,7 +94,7 @@ def test_each_architecture_exports(name, tmp_path, run):
 
 
 def test_mistakes(checkpoint, scene, tmp_path, attempt):
-    assert ".onnx" in attempt("export", checkpoint, "--out", checkpoint).error
+    assert ".onnx" in attempt("export", checkpoint, "--out", tmp_path / "model.txt").error
     (tmp_path / "other.onnx").write_bytes(b"something else")
     assert (
         "other.onnx: damaged"

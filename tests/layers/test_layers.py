@@ -11,8 +11,9 @@ from sunet.layers.attention import CBAM, SqueezeExcitation
 from sunet.layers.norm_act import SeparableConv
 from sunet.layers.pixel_relation import PixelRelationBlock
 from sunet.layers.recompute import recomputed
-from sunet.ops.conv import FoldingConv2d, bake_norms, fold_frozen_norms
+from sunet.ops.conv import FoldingConv2d, bake_norms
 from sunet.ops.group_norm import RepeatableGroupNorm
+from sunet.ops.optimize import optimize
 from sunet.ops.roi_align import GatherROIAlign
 
 
@@ -114,7 +115,7 @@ def test_folding_changes_neither_values_nor_gradients_nor_names():
     for buffer in plain.norm.buffers():
         buffer.uniform_(0.5, 2)
     folded, x = copy.deepcopy(plain), torch.randn(2, 3, 8, 8)
-    fold_frozen_norms(folded)
+    assert type(optimize(folded)) is FoldingConv2d
     assert folded.state_dict().keys() == plain.state_dict().keys()
     for conv in (plain, folded):
         conv(x).square().sum().backward()

@@ -14,12 +14,14 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from sunet.modeling.fusion import AdaptiveFusion, HeuristicMerge, PanopticHead
-from sunet.modeling.fusion.base import expected_ious
-from sunet.modeling.semantic_logits import SemanticLogits
+from sunet.modeling.fusion.segments import semantic_support
+from sunet.modeling.semantic_logits import SemanticLogits, upsampled_window
 from sunet.structures.box_masks import BoxMasks
 from sunet.structures.masks import SegmentMasks
+from sunet.structures.numbering import Numbering
 
 S, K, H, W = 4, 3, 58, 83
+CLASSES = Numbering(S, K)
 LIMIT = 150
 CASES = [(seed, [0, 1, 2, 5, 12][seed % 5]) for seed in range(20)]
 SIZES = [(H, W), (101, 150), (40, 51)]
@@ -41,7 +43,7 @@ def random_case(seed, count, thing_channels=K):
     scores = torch.rand(count).sort(descending=True).values / 3 + 0.65
     things = Instances((H, W), pred_boxes=boxes, scores=scores, mask_logits=masks)
     things.pred_classes = torch.randint(K, (count,))
-    return SemanticLogits(values, 4, (H, W), S), things
+    return SemanticLogits(values, 4, (H, W), Numbering(S, K, thing_channels == 1)), things
 
 
 def upsampled(semantic):
@@ -80,7 +82,7 @@ def drop_small_stuff(winner):
 
 
 def as_winners(output, things):
-    ids, segments = output
+    ids, segments = output if len(output) == 2 else output.panoptic_seg(CLASSES)
     assert {s["id"] for s in segments} == set(ids.unique().tolist()) - {0}
     winner = torch.full(ids.shape, -1)
     for segment in segments:
@@ -161,7 +163,7 @@ def test_panoptic_head_loss_and_gradients(seed, count, keep_fraction):
 @pytest.mark.parametrize(("count", "kept"), [(0, 0), (1, 1), (2, 1), (10, 7), (30, 21)])
 def test_panoptic_head_trains_on_seven_tenths(count, kept):
     head = PanopticHead(score_threshold=0, overlap_threshold=0, stuff_area_limit=0)
-    drawn = head._draw(Instances((1, 1), gt_classes=torch.arange(count)))
+    drawn, _ = head._draw(Instances((1, 1), gt_classes=torch.arange(count)))
     assert len(set(drawn.gt_classes.tolist())) == kept
 
 
@@ -228,12 +230,12 @@ def test_semantic_logits_equal_their_dense_upsampling(stride):
     values = resize(torch.randn(S + K, 4, 5), (12, 15)) + 0.05 * torch.randn(S + K, 12, 15)
     size = 12 * stride - 3, 15 * stride
     dense = resize(values, (12 * stride, 15 * stride))[:, : size[0]]
-    semantic = SemanticLogits(values, stride, size, S)
+    semantic = SemanticLogits(values, stride, size, CLASSES)
     assert torch.equal(semantic.labels.long(), dense.argmax(0))
     assert_close(semantic.best_stuff[0], dense[:S].amax(0))
     assert_close(semantic.best_thing[0], dense[S:].amax(0))
-    for window in [(slice(0, size[0]), slice(0, size[1])), (slice(5, 8), slice(7, 13))]:
-        assert_close(semantic.thing_in_window(1, window), dense[S + 1][window])
+    for x0, y0, x1, y1 in [(0, 0, size[1], size[0]), (7, 5, 13, 8)]:
+        assert_close(upsampled_window(values[1], stride, (x0, y0, x1, y1)), dense[1, y0:y1, x0:x1])
 
 
 @pytest.mark.parametrize("thing_channels", [K, 1])
@@ -250,7 +252,8 @@ def test_expected_ious(thing_channels):
         p[S + k % thing_channels][cells == 1 + S + i].mean()
         for i, k in enumerate(things.pred_classes)
     ]
-    ours = expected_ious(owners, things.pred_classes, semantic)
+    means, ours = semantic_support(owners, CLASSES.owner_classes(things.pred_classes), semantic)
+    assert_close(means[1], p[0][cells == 1].mean())
     assert_close(ours[1:], torch.stack(stuff + instances))
 
 
@@ -261,13 +264,13 @@ def test_only_small_and_doubtful_segments_become_void(rule):
     values[1, :4, :4] = 0.2
     values[2, 8:12, 8:12] = values[3, 20:24, 20:24] = 30
     values[2:] -= 15
-    semantic, (_, things) = SemanticLogits(values, 4, (128, 128), S), random_case(0, 0)
+    semantic, (_, things) = SemanticLogits(values, 4, (128, 128), CLASSES), random_case(0, 0)
 
     def classes(least):
         fusion = rule(
             score_threshold=0.5, overlap_threshold=0.5, stuff_area_limit=0, min_expected_iou=least
         )
-        ids, segments = fusion(semantic, things, (128, 128))
+        ids, segments = fusion(semantic, things, (128, 128)).panoptic_seg(CLASSES)
         return [s["category_id"] for s in segments], bool(ids[0, 0])
 
     assert classes(0) == ([0, 1, 2, 3], True)

@@ -17,6 +17,7 @@ from sunet.config import shipped_configs
 from sunet.data.catalog import open_dataset
 from sunet.data.registry import register_dataset
 from sunet.io.pictures import read_picture
+from sunet.modeling.build import build_network
 from tests.support import TINY, pairs, training_sample
 
 PARAMETERS = {
@@ -46,7 +47,7 @@ def count_parameters(name, *overrides):
 
 
 def tiny_model(name, **settings):
-    return build_model(sunet.get_config(name, pairs(TINY | settings)))
+    return build_network(sunet.get_config(name, pairs(TINY | settings)))
 
 
 def assert_trains_and_predicts(model, batch):
@@ -122,10 +123,10 @@ def test_any_parts_go_together(backbone, neck, head, fusion):
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_batches_without_objects_train_every_parameter(name, content, precision):
     model = tiny_model(name, **{"SUNET.PRECISION": precision, "MODEL.RESNETS.NORM": "BN"})
-    label = {"stuff": 0, "crowd": model.num_stuff, "void": -1, "mixed": 0}[content]
+    label = {"stuff": 0, "crowd": model.numbering.num_stuff, "void": -1, "mixed": 0}[content]
     batch = [training_sample(objects=0, label=label)]
     if content == "mixed":
-        batch.append(training_sample(90, 70, num_stuff=model.num_stuff))
+        batch.append(training_sample(90, 70, num_stuff=model.numbering.num_stuff))
     assert_trains_and_predicts(model, batch)
 
 

@@ -7,7 +7,7 @@ import timm
 import torch
 import torchvision
 from detectron2.layers import ShapeSpec
-from detectron2.modeling import build_backbone, build_model
+from detectron2.modeling import build_backbone
 from detectron2.modeling.poolers import ROIPooler
 from detectron2.modeling.proposal_generator.rpn import RPN
 from detectron2.structures import BitMasks, Boxes, ImageList
@@ -19,12 +19,14 @@ from torch.testing import assert_close
 import sunet
 from sunet.checkpoint.weights import BOTTOM_UP, _rename_classifier
 from sunet.modeling.backbones.efficientnet import EfficientNetEncoder
+from sunet.modeling.build import build_network
 from sunet.modeling.heads.deformable_semantic import DeformableSemanticHead
 from sunet.modeling.heads.efficientps_semantic import EfficientPSSemanticHead
 from sunet.modeling.heads.rpn import SparseRPN
 from sunet.modeling.losses import dice_loss, roi_loss, semantic_loss
 from sunet.modeling.semantic_logits import SemanticLogits
 from sunet.structures.masks import SegmentMasks
+from sunet.structures.numbering import Numbering
 from tests.support import TINY, pairs, training_sample
 
 SHAPES = {f"p{level}": ShapeSpec(channels=8, stride=2**level) for level in range(2, 7)}
@@ -135,7 +137,7 @@ def test_encoder_computes_what_timm_does(stripped):
 
 def random_semantic_case():
     labels = torch.randint(-1, 5, (30, 45))
-    return SemanticLogits(torch.randn(5, 8, 16), 4, (30, 45), 3), labels
+    return SemanticLogits(torch.randn(5, 8, 16), 4, (30, 45), Numbering(3, 2)), labels
 
 
 @pytest.mark.parametrize("fraction", [1.0, 0.25])
@@ -201,7 +203,7 @@ def test_sparse_rpn_equals_detectron2s(training, objects):
 
 
 def test_pooler_equals_detectron2s():
-    ours = build_model(tiny_config()).roi_heads.box_pooler
+    ours = build_network(tiny_config()).roi_heads.box_pooler
     stock = ROIPooler(7, (1 / 4, 1 / 8, 1 / 16, 1 / 32), 2, "ROIAlignV2")
     levels = [torch.randn(2, 3, 640 // stride, 640 // stride) for stride in (4, 8, 16, 32)]
     corners = torch.rand(60, 2) * 200

@@ -1,109 +1,130 @@
-"""`sunet export`: one ONNX graph from an image of any size to semantic logits and detections."""
+"""`sunet export`: one ONNX graph from an image of any size to its segments."""
 
+import base64
 import io
 import json
 import warnings
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import safetensors.torch
 import torch
 from detectron2.structures import Boxes
 from torch import Tensor, nn
 
-from sunet.checkpoint.weights import describe_model
-from sunet.config import as_overrides
-from sunet.inference.backends.onnx_network import METADATA_KEY, import_onnx_package, pyramid_names
-from sunet.inference.backends.torch_network import TorchNetwork
+from sunet.checkpoint.stored import Description
+from sunet.config import ConfigSource, Overrides, as_dict
+from sunet.inference.backends.onnx_graph import (
+    CANDIDATES,
+    METADATA_KEY,
+    MORE,
+    checksum,
+    import_onnx_package,
+    pyramid_names,
+)
 from sunet.inference.trained_model import TrainedModel
 from sunet.io.files import replacing
-from sunet.modeling.heads.instance import mask_logits, score_proposals
-from sunet.utils.errors import InputError
+from sunet.modeling.meta_arch import PanopticRCNN
 
 OPSET = 19  # the first with DeformConv
 
 # The graph's outputs, with the axes that vary.
-OUTPUTS = {
+NETWORK_OUTPUTS = {
     "semantic_logits": {1: "padded_height/4", 2: "padded_width/4"},
     "boxes": {0: "detections"},
     "scores": {0: "detections"},
     "classes": {0: "detections"},
     "mask_logits": {0: "detections"},
 }
+FUSED_OUTPUTS = {
+    "ids": {0: "height", 1: "width"},
+    "segment_categories": {0: "segments"},
+    "segment_scores": {0: "segments"},
+}
 
 
 class _Graph(nn.Module):
-    def __init__(self, network: TorchNetwork) -> None:
-        super().__init__()
-        self.model = network.model
+    """The model's own forward pass, returning also the tensors at which `OnnxNetwork` cuts it."""
 
-    def forward(self, image: Tensor, score_threshold: Tensor) -> tuple[Tensor, ...]:
-        """The outputs, then the inner tensors at which `OnnxNetwork` cuts the graph in two."""
-        model = self.model
-        images = model.preprocess_image([{"image": image.float()}])
-        features, semantic = model.dense_outputs(images)
-        (proposals,), _ = model.proposal_generator(images, features)
-        boxes, class_logits = score_proposals(model.roi_heads, features, proposals)
-        model.fusion.score_threshold = score_threshold
-        things = model.fusion.select(boxes, class_logits.softmax(dim=1), proposals.image_size)
-        chosen, classes = things.pred_boxes.tensor, things.pred_classes
-        pyramid = {name: features[name] for name in model.roi_heads.mask_in_features}
-        # On copies, or the tracer would move the cut to the last cast of each tensor.
-        copies = {name: level.clone() for name, level in pyramid.items()}
-        masks = mask_logits(model.roi_heads, copies, [Boxes(chosen.clone())], classes.clone())
+    def __init__(self, model: TrainedModel) -> None:
+        super().__init__()
+        assert isinstance(model.network, PanopticRCNN)
+        self.network = model.network
+        self.numbering = model.numbering
+        self.more = model.cfg.SUNET.MORE_OBJECTS != "never"
+
+    def forward(self, image: Tensor, more: Tensor) -> tuple[Tensor, ...]:
+        (evidence,) = self.network.observe([image.float()], more)
+        inner, chosen = [], []
+        features: dict[str, Tensor] = getattr(evidence.mask_logits, "keywords", {}).get(
+            "features", {}
+        )
+
+        def mask_logits(boxes: Boxes, classes: Tensor) -> Tensor:
+            # The mask head gets copies, or the tracer would move each cut to a later use.
+            chosen.extend([boxes.tensor.clone(), classes.clone()])
+            copies = {name: level.clone() for name, level in features.items()}
+            return self.network.mask_logits(Boxes(chosen[0].clone()), chosen[1].clone(), copies)
+
+        if self.numbering.num_things:
+            evidence = replace(evidence, mask_logits=mask_logits)
+            pyramid = [features[name] for name in self.network.roi_heads.mask_in_features]
+            inner = [evidence.boxes, evidence.class_logits, *pyramid]
+        evidence = evidence.reported_as(self.numbering)
+        things = evidence.things(self.network.fusion, self.more)
+        segments = self.network.fusion(evidence.semantic, things, evidence.semantic.size)
+        boxes, classes = chosen or (things.pred_boxes.tensor, things.pred_classes)
         return (
-            semantic[0],
-            chosen,
+            evidence.semantic.values,
+            boxes,
             things.scores,
             classes,
-            masks,
-            boxes,
-            class_logits,
-            *pyramid.values(),
+            things.mask_logits,
+            segments.ids,
+            self.numbering.category_ids(segments.classes),
+            segments.scores,
+            *inner,
         )
 
 
-def export_onnx(checkpoint: str, out: Path, config: str | None, overrides: list[Any]) -> None:
-    if out.suffix.lower() != ".onnx" or Path(checkpoint).suffix.lower() == ".onnx":
-        raise InputError(f"{out}: export reads a checkpoint and writes a file that ends in .onnx")
+def export_onnx(
+    checkpoint: str, out: Path, config: ConfigSource | None, overrides: Overrides
+) -> None:
     onnx = import_onnx_package("onnx")
-    # Detectron2's own RPN, because it can be traced.
-    portable = {
-        "MODEL.DEVICE": "cpu",
-        "SUNET.PRECISION": "fp32",
-        "MODEL.PROPOSAL_GENERATOR.NAME": "RPN",
-    }
-    model = TrainedModel.load(checkpoint, config, [*overrides, *as_overrides(portable)])
-    assert isinstance(model.network, TorchNetwork)
-    inner = ["candidate_boxes", "class_logits", *pyramid_names(model.cfg)]
-    graph = onnx.load_from_string(_trace(_Graph(model.network), inner))
+    portable = {"MODEL.DEVICE": "cpu", "SUNET.PRECISION": "fp32", "SUNET.COMPILE": False}
+    model = TrainedModel.load(checkpoint, config, as_dict(overrides) | portable)
+    inner = [*CANDIDATES, *pyramid_names(model.cfg)] if model.labels.things else []
+    traced = _Graph(model)
+    graph = onnx.load_from_string(_trace(traced, inner))
 
-    # The threshold was an input so that the trace would meet detections; now it gets its value.
-    threshold = model.cfg.MODEL.PANOPTIC_FPN.COMBINE.INSTANCES_CONFIDENCE_THRESH
-    constant = onnx.helper.make_tensor("score_threshold", onnx.TensorProto.FLOAT, [], [threshold])
-    graph.graph.initializer.append(constant)
+    # The switch was an input so that the trace keeps it; in the file it is a constant.
+    for switch in graph.graph.input[1:]:
+        graph.graph.value_info.append(switch)
+        graph.graph.initializer.append(
+            onnx.helper.make_tensor(MORE, onnx.TensorProto.BOOL, [], [traced.more])
+        )
     del graph.graph.input[1:]
-    graph.graph.value_info.extend(graph.graph.output[len(OUTPUTS) :])
-    del graph.graph.output[len(OUTPUTS) :]
+    count = len(NETWORK_OUTPUTS | FUSED_OUTPUTS)
+    graph.graph.value_info.extend(graph.graph.output[count:])
+    del graph.graph.output[count:]
 
-    content = describe_model(model.cfg, model.labels)
+    description = model.description or Description(model.cfg, model.labels)
+    content = replace(description, cfg=model.cfg).to_json()
+    content["checksum"] = checksum(graph)
     content["parameters"] = model.network.parameter_count
-    content["semantic_stride"] = model.network.model.sem_seg_head.common_stride
-    # A file that is handed on should not tell where its training data lay.
-    paths = (
-        "DATASETS.",
-        "SUNET.DATA.IMAGES",
-        "SUNET.DATA.VAL_IMAGES",
-        "OUTPUT_DIR",
-        "MODEL.WEIGHTS",
-    )
-    content["config"] = {k: v for k, v in content["config"].items() if not k.startswith(paths)}
+    content["semantic_stride"] = traced.network.sem_seg_head.common_stride
+    if learned := model.fusion.state_dict():
+        tensors = {name: tensor.contiguous() for name, tensor in learned.items()}
+        content["fusion"] = base64.b64encode(safetensors.torch.save(tensors)).decode()
     onnx.helper.set_model_props(graph, {METADATA_KEY: json.dumps(content)})
     with replacing(out) as file:
         file.write(graph.SerializeToString())
 
 
 def _trace(graph: _Graph, inner: list[str]) -> bytes:
-    axes = {"image": {1: "height", 2: "width"}, **OUTPUTS}
+    outputs = NETWORK_OUTPUTS | FUSED_OUTPUTS
+    axes = {"image": {1: "height", 2: "width"}, **outputs}
     axes |= {name: {0: "proposals"} for name in inner[:2]}
     axes |= {name: {2: f"{name}_height", 3: f"{name}_width"} for name in inner[2:]}
     image = torch.randint(256, (3, 200, 300), dtype=torch.uint8, generator=torch.Generator())
@@ -112,10 +133,10 @@ def _trace(graph: _Graph, inner: list[str]) -> bytes:
         warnings.simplefilter("ignore")  # the tracer remarks on each of Detectron2's assertions
         torch.onnx.export(
             graph.eval(),
-            (image, torch.tensor(-1.0)),
+            (image, torch.tensor(True)),
             buffer,
-            input_names=["image", "score_threshold"],
-            output_names=[*OUTPUTS, *inner],
+            input_names=["image", MORE],
+            output_names=[*outputs, *inner],
             dynamic_axes=axes,
             opset_version=OPSET,
             dynamo=False,  # `torch.export` cannot follow shapes that depend on the data

@@ -9,14 +9,15 @@ so the two branches amplify each other where they agree. F_i competes with the s
 
 from typing import Any
 
+import torch
 from detectron2.config import CfgNode, configurable
 from detectron2.structures import Instances
-from torch.nn import functional as F
+from torch import Tensor
 
-from sunet.modeling.fusion.base import FUSION_REGISTRY, Fusion, PanopticOutput, prune, stuff_owners
+from sunet.modeling.fusion.base import FUSION_REGISTRY, Fusion
 from sunet.modeling.label_maps import resize_labels
-from sunet.modeling.semantic_logits import SemanticLogits
-from sunet.structures.box_masks import BoxMasks, Size
+from sunet.modeling.semantic_logits import SemanticLogits, upsampled_window
+from sunet.structures.box_masks import Size, corners, on_host, paste, pixel_bounds
 
 
 @FUSION_REGISTRY.register()
@@ -32,20 +33,48 @@ class AdaptiveFusion(Fusion):
     def from_config(cls, cfg: CfgNode) -> dict[str, Any]:
         return {**super().from_config(cfg), "mask_scale": cfg.SUNET.FUSION.MASK_SCALE}
 
-    def forward(self, semantic: SemanticLogits, things: Instances, size: Size) -> PanopticOutput:
-        masks = BoxMasks(things.mask_logits, things.pred_boxes.tensor, semantic.size, fade=True)
-        classes, boxes = things.pred_classes.tolist(), things.pred_boxes.tensor.tolist()
-        best = semantic.best_stuff[0].clone()
-        owners = stuff_owners(semantic.labels, semantic.num_stuff)
-        for index in prune(masks, [0] * len(masks), self.overlap_threshold):
-            rows, columns = window = masks.windows[index]
-            a = masks[index].mul_(self.mask_scale)
-            b = semantic.thing_in_window(classes[index], window)
-            # B_i is zero on the box's outermost pixels.
-            _, _, x1, y1 = boxes[index]
-            b[:1] = b[round(y1 - 1) + 1 - rows.start :] = 0
-            b[:, :1] = b[:, round(x1 - 1) + 1 - columns.start :] = 0
-            fused = (F.sigmoid(a) + F.sigmoid(b)).mul_(a.add_(b))
-            owners[window].masked_fill_(fused > best[window], 1 + semantic.num_stuff + index)
-            best[window].clamp_(min=fused)
-        return self.number_segments(resize_labels(owners, size), things, semantic)
+    def assign(self, semantic: SemanticLogits, things: Instances, size: Size) -> Tensor:
+        numbering = semantic.numbering
+        kept = self.prune(things.mask_logits, things.pred_boxes.tensor, semantic.size, fade=True)
+        boxes = things.pred_boxes.tensor[kept]
+        owners = _compete(
+            semantic.best_stuff[0].clone(),
+            numbering.stuff_owners(semantic.labels),
+            (numbering.first_object + kept).int(),
+            self.mask_scale * things.mask_logits[kept],
+            boxes,
+            on_host(pixel_bounds(boxes, semantic.size)),
+            semantic.values,
+            on_host(numbering.thing_channels(things.pred_classes[kept])),
+            semantic.stride,
+        )
+        return resize_labels(owners, size)
+
+
+@torch.jit.script_if_tracing
+def _compete(
+    best: Tensor,
+    owners: Tensor,
+    objects: Tensor,
+    masks: Tensor,
+    boxes: Tensor,
+    bounds: Tensor,
+    logits: Tensor,
+    channels: Tensor,
+    stride: int,
+) -> Tensor:
+    """Give each object the pixels of the (H, W) owners where its F_i beats the `best` so far."""
+    last = (boxes - 1).round()
+    for n in range(masks.size(0)):
+        x0, y0, x1, y1 = corners(bounds[n])
+        rows = torch.arange(y0, y1, device=best.device).float().unsqueeze(1)
+        columns = torch.arange(x0, x1, device=best.device).float()
+        # B_i is zero on the box's outermost pixels.
+        inner = (rows > float(y0)) & (rows <= last[n, 3])
+        inner = inner & ((columns > float(x0)) & (columns <= last[n, 2]))
+        a = paste(masks[n], boxes[n], bounds[n], True)
+        b = upsampled_window(logits[int(channels[n])], stride, bounds[n]) * inner.float()
+        fused, rival = (a.sigmoid() + b.sigmoid()) * (a + b), best[y0:y1, x0:x1]
+        owners[y0:y1, x0:x1] = torch.where(fused > rival, objects[n], owners[y0:y1, x0:x1])
+        best[y0:y1, x0:x1] = torch.maximum(fused, rival)
+    return owners

@@ -1,10 +1,11 @@
 """The interface of a fusion rule, and the steps that the rules share.
 
-A rule decides an *owner* for each pixel: 0 for void, 1 + s for stuff class s, and 1 + S + i for
-instance i. Nothing here waits on the device once per instance.
+A rule gives each pixel an *owner*: void, a stuff class or an object (see `Numbering`). The same
+code runs in torch and is traced into the ONNX graph. So loops over objects are functions of tensors
+and numbers that `script_if_tracing` can compile. Nothing waits on the device once per object.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,27 +15,29 @@ from detectron2.utils.registry import Registry
 from torch import Tensor, nn
 
 from sunet.modeling.detections import detect
-from sunet.modeling.label_maps import relabel, resize_labels
+from sunet.modeling.fusion.segments import Segments, number_segments
+from sunet.modeling.label_maps import resize_labels
 from sunet.modeling.semantic_logits import SemanticLogits
-from sunet.structures.box_masks import BoxMasks, Size
+from sunet.structures.box_masks import Size, corners, on_host, paste, pixel_bounds
+from sunet.structures.numbering import Numbering
+from sunet.structures.segments import MAX_SEGMENTS
 
 FUSION_REGISTRY = Registry("SUNET_FUSION")
 
-# As a share of the image. Above it, a doubtful label serves users better than a hole.
-LARGEST_DROPPED = 0.05
-
-PanopticOutput = tuple[Tensor, list[dict[str, Any]]]
 MaskHead = Callable[[list[Boxes], Tensor], Tensor]
 
 
 class Fusion(nn.Module):
-    """Base of the parameter-free rules that merge the two branches.
+    """Base of the rules that merge the two branches. It holds all of a model's thresholds.
+
+    A rule defines `assign`. It may have parameters, which it trains through `losses`.
 
     Args:
         score_threshold, nms_threshold, max_detections: choose the detections that take part.
         overlap_threshold: a mask is dropped if better ones cover more than this share of it.
         stuff_area_limit: stuff classes with fewer pixels, at the output size, become void.
-        min_expected_iou: so do small segments whose `expected_ious` are lower.
+        min_expected_iou: so do small segments whose expected IoU is lower.
+        ap_score_threshold: chooses the detections that mask AP ranks.
     """
 
     @configurable
@@ -47,6 +50,7 @@ class Fusion(nn.Module):
         min_expected_iou: float = 0.0,
         nms_threshold: float = 0.5,
         max_detections: int = 100,
+        ap_score_threshold: float = 0.05,
     ) -> None:
         super().__init__()
         self.score_threshold = score_threshold
@@ -55,6 +59,7 @@ class Fusion(nn.Module):
         self.min_expected_iou = min_expected_iou
         self.nms_threshold = nms_threshold
         self.max_detections = max_detections
+        self.ap_score_threshold = ap_score_threshold
 
     @classmethod
     def from_config(cls, cfg: CfgNode) -> dict[str, Any]:
@@ -66,25 +71,36 @@ class Fusion(nn.Module):
             "min_expected_iou": cfg.SUNET.FUSION.MIN_EXPECTED_IOU,
             "nms_threshold": cfg.MODEL.ROI_HEADS.NMS_THRESH_TEST,
             "max_detections": cfg.TEST.DETECTIONS_PER_IMAGE,
+            "ap_score_threshold": cfg.MODEL.ROI_HEADS.SCORE_THRESH_TEST,
         }
 
     def select(self, boxes: Tensor, scores: Tensor, size: Size) -> Instances:
         """(R, K, 4) boxes and (R, K + 1) scores -> the detections to fuse, best first."""
-        return detect(
-            boxes, scores, size, self.score_threshold, self.nms_threshold, self.max_detections
-        )
+        return detect(boxes, scores, size, self.score_threshold, self.nms_threshold)
 
-    def forward(self, semantic: SemanticLogits, things: Instances, size: Size) -> PanopticOutput:
-        """Fuse one image.
+    def limit(self, numbering: Numbering, more: bool) -> int:
+        """How many of the selected detections take part."""
+        most = MAX_SEGMENTS - numbering.num_stuff
+        return most if more or self.max_detections < 0 else min(self.max_detections, most)
+
+    def assign(self, semantic: SemanticLogits, things: Instances, size: Size) -> Tensor:
+        """The int32 owner of each pixel of an output of this size.
 
         Args:
             things: what `select` chose, with (N, M, M) `mask_logits` added.
-            size: of the output.
-
-        Returns:
-            Detectron2's `panoptic_seg`: (H, W) int32 ids, and a dict for each id but 0.
         """
         raise NotImplementedError
+
+    def forward(self, semantic: SemanticLogits, things: Instances, size: Size) -> Segments:
+        """Fuse one image."""
+        numbering = semantic.numbering
+        if numbering.num_things:
+            owners = self.assign(semantic, things, size)
+        else:
+            owners = numbering.stuff_owners(resize_labels(semantic.labels, size))
+        return number_segments(
+            owners, things, semantic, self.stuff_area_limit, self.min_expected_iou
+        )
 
     def losses(
         self,
@@ -96,85 +112,51 @@ class Fusion(nn.Module):
         """Training losses, for a rule that has any. `labels` are (H, W), negative where ignored."""
         return {}
 
-    def number_segments(
+    def prune(
         self,
-        owners: Tensor,
-        things: Instances,
-        semantic: SemanticLogits,
-        areas: Tensor | None = None,
-    ) -> PanopticOutput:
-        """(H, W) owners -> ids from 1, things first. Small stuff and doubtful segments get none."""
-        num_stuff = semantic.num_stuff
-        count = 1 + num_stuff + len(things)
-        areas = owners.flatten().bincount(minlength=count) if areas is None else areas
-        if self.min_expected_iou:
-            likely = expected_ious(owners, things.pred_classes, semantic) >= self.min_expected_iou
-            areas = areas * (likely | (areas > LARGEST_DROPPED * owners.numel()))
-        area = areas.tolist()
-        found = [
-            (1 + num_stuff + index, {"isthing": True, "category_id": thing_class, "score": score})
-            for index, (thing_class, score) in enumerate(
-                zip(things.pred_classes.tolist(), things.scores.tolist())
-            )
-        ]
-        found += [
-            (1 + stuff, {"isthing": False, "category_id": stuff})
-            for stuff in range(num_stuff)
-            if area[1 + stuff] >= self.stuff_area_limit
-        ]
-        ids = [0] * count
-        segments: list[dict[str, Any]] = []
-        for owner, info in found:
-            if area[owner]:
-                ids[owner] = len(segments) + 1
-                segments.append({"id": ids[owner], **info, "area": area[owner]})
-        return relabel(owners, torch.tensor(ids, dtype=torch.int32, device=owners.device)), segments
+        masks: Tensor,
+        boxes: Tensor,
+        size: Size,
+        *,
+        fade: bool,
+        level: float = 0.0,
+        groups: Tensor | None = None,
+    ) -> Tensor:
+        """The indices to keep, of (N, M, M) masks that are sorted by falling score.
+
+        Each is pasted into its box and cut at `level`. It goes if it is empty, or if more than
+        `overlap_threshold` of it lies under masks of its own group that were kept before it.
+        """
+        count = boxes.shape[0]
+        index = torch.arange(count, device=boxes.device)
+        groups = torch.zeros_like(index) if groups is None else groups
+        order = on_host((groups * count + index).argsort())
+        taken = torch.full(size, -1, dtype=torch.int32, device=boxes.device)
+        bounds, threshold = on_host(pixel_bounds(boxes, size)), float(self.overlap_threshold)
+        keep = _prune(taken, masks, boxes, bounds, groups.int(), order, fade, level, threshold)
+        return keep.nonzero()[:, 0]
 
 
-def prune(
-    masks: BoxMasks, groups: Sequence[int], overlap_threshold: float, level: float = 0.0
-) -> list[int]:
-    """Indices of the masks to keep, of masks sorted by falling score and cut at `level`.
-
-    A mask goes if it is empty, or if more than `overlap_threshold` of it lies under the masks of
-    its group that were kept before it.
-    """
-    device = masks.masks.device
-    taken = torch.zeros(masks.size, dtype=torch.bool, device=device)
-    keep = torch.zeros(len(masks), dtype=torch.bool, device=device)
-    for group in set(groups):
-        members = [index for index, own in enumerate(groups) if own == group]
-        for index in members:
-            mask, region = masks[index] > level, taken[masks.windows[index]]
-            area = mask.count_nonzero()
-            kept = (mask & region).count_nonzero() / area <= overlap_threshold  # 0/0 fails too
-            region |= mask & kept
-            keep[index] = kept
-        for index in members:
-            taken[masks.windows[index]] = False
-    return keep.nonzero()[:, 0].tolist()
-
-
-def expected_ious(owners: Tensor, thing_classes: Tensor, semantic: SemanticLogits) -> Tensor:
-    """(1 + S + N,) each owner's IoU with the truth, if the semantic probabilities are right.
-
-    A stuff class is one segment, so its probability elsewhere in the image counts against it.
-    An instance is judged on its own pixels. The (H, W) owners are sampled on the logits' grid.
-    """
-    rows, columns = (-(-side // semantic.stride) for side in semantic.size)
-    probabilities = semantic.values[:, :rows, :columns].softmax(dim=0).flatten(1)  # (C, cells)
-    cells = resize_labels(owners, (rows, columns)).flatten().long()
-    stuff = torch.arange(semantic.num_stuff, device=cells.device)
-    things = (thing_classes + semantic.num_stuff).clamp(max=len(probabilities) - 1)
-    channels = torch.cat([cells.new_zeros(1), stuff, things])
-
-    own = probabilities.gather(0, channels[cells][None])[0]
-    shared = own.new_zeros(len(channels)).index_add_(0, cells, own)
-    union = cells.bincount(minlength=len(channels)).float()
-    union[1 + stuff] += probabilities[: len(stuff)].sum(dim=1) - shared[1 + stuff]
-    return shared / union.clamp(min=1)
-
-
-def stuff_owners(labels: Tensor, num_stuff: int) -> Tensor:
-    """(H, W) semantic labels -> owners, with void where the label is a thing."""
-    return (labels + 1).masked_fill_(labels >= num_stuff, 0).int()
+@torch.jit.script_if_tracing
+def _prune(
+    taken: Tensor,
+    masks: Tensor,
+    boxes: Tensor,
+    bounds: Tensor,
+    groups: Tensor,
+    order: Tensor,
+    fade: bool,
+    level: float,
+    threshold: float,
+) -> Tensor:
+    """`order` goes group by group, and `taken` marks each pixel with the last group to claim it."""
+    keep = torch.zeros_like(groups)
+    for step in range(masks.size(0)):
+        n = int(order[step])
+        x0, y0, x1, y1 = corners(bounds[n])
+        mask, region = paste(masks[n], boxes[n], bounds[n], fade) > level, taken[y0:y1, x0:x1]
+        covered = (mask & (region == groups[n])).float().sum()
+        kept = covered / mask.float().sum() <= threshold  # An empty mask's 0/0 fails too.
+        taken[y0:y1, x0:x1] = torch.where(mask & kept, groups[n], region)
+        keep[n] = kept.to(torch.int32)
+    return keep

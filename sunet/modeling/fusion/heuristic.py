@@ -1,22 +1,40 @@
 """Panoptic FPN's merge (Kirillov et al., 2019): masks by falling score, over the stuff."""
 
-from detectron2.modeling.postprocessing import detector_postprocess
+import torch
 from detectron2.structures import Instances
+from torch import Tensor
 
-from sunet.modeling.fusion.base import FUSION_REGISTRY, Fusion, PanopticOutput, prune, stuff_owners
+from sunet.modeling.fusion.base import FUSION_REGISTRY, Fusion
 from sunet.modeling.semantic_logits import SemanticLogits
-from sunet.structures.box_masks import BoxMasks, Size
+from sunet.structures.box_masks import Size, corners, on_host, paste, pixel_bounds
 
 
 @FUSION_REGISTRY.register()
 class HeuristicMerge(Fusion):
     """Gives the segments of Detectron2's `PanopticFPN`, so it works at the output's size."""
 
-    def forward(self, semantic: SemanticLogits, things: Instances, size: Size) -> PanopticOutput:
-        things = detector_postprocess(things, *size)
-        masks = BoxMasks(things.mask_logits.sigmoid(), things.pred_boxes.tensor, size, fade=True)
-        owners = stuff_owners(semantic.labels_at(size), semantic.num_stuff)
-        for index in reversed(prune(masks, [0] * len(masks), self.overlap_threshold, level=0.5)):
-            owner = 1 + semantic.num_stuff + index
-            owners[masks.windows[index]].masked_fill_(masks[index] > 0.5, owner)
-        return self.number_segments(owners, things, semantic)
+    def assign(self, semantic: SemanticLogits, things: Instances, size: Size) -> Tensor:
+        resized = things.pred_boxes.clone()
+        if size != semantic.size:
+            resized.scale(size[1] / semantic.size[1], size[0] / semantic.size[0])
+            resized.clip(size)
+        masks, boxes = things.mask_logits.sigmoid(), resized.tensor
+        kept = self.prune(masks, boxes, size, fade=True, level=0.5)
+        return _paint(
+            semantic.numbering.stuff_owners(semantic.labels_at(size)),
+            (semantic.numbering.first_object + kept).int(),
+            masks[kept],
+            boxes[kept],
+            on_host(pixel_bounds(boxes[kept], size)),
+        )
+
+
+@torch.jit.script_if_tracing
+def _paint(owners: Tensor, objects: Tensor, masks: Tensor, boxes: Tensor, bounds: Tensor) -> Tensor:
+    """Paint the masks of these objects over the (H, W) owners, the best one last."""
+    for step in range(masks.size(0)):
+        n = masks.size(0) - 1 - step
+        x0, y0, x1, y1 = corners(bounds[n])
+        mask = paste(masks[n], boxes[n], bounds[n], True) > 0.5
+        owners[y0:y1, x0:x1] = torch.where(mask, objects[n], owners[y0:y1, x0:x1])
+    return owners

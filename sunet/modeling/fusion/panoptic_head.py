@@ -13,18 +13,29 @@ from typing import Any
 
 import torch
 from detectron2.config import CfgNode, configurable
-from detectron2.layers import nms
 from detectron2.structures import Instances
 from torch import Tensor
 from torch.nn import functional as F
 
 from sunet.modeling.detections import detect
-from sunet.modeling.fusion.base import FUSION_REGISTRY, Fusion, MaskHead, PanopticOutput, prune
-from sunet.modeling.label_maps import relabel, resize_labels
-from sunet.modeling.semantic_logits import SemanticLogits
-from sunet.structures.box_masks import BoxMasks, Size, Window, pixel_windows
+from sunet.modeling.fusion.base import FUSION_REGISTRY, Fusion, MaskHead
+from sunet.modeling.label_maps import relabel, resize_labels, tally
+from sunet.modeling.semantic_logits import SemanticLogits, upsampled_window
+from sunet.structures.box_masks import (
+    BoxMasks,
+    Size,
+    corners,
+    on_host,
+    paste,
+    pixel_bounds,
+    pixel_windows,
+)
+from sunet.structures.masks import object_map
+from sunet.structures.numbering import Numbering
 
 IGNORE = -1
+# The loss needs a map for each object. In a larger crowd it samples this many and ignores the rest.
+MOST_TRAINED = 256
 
 
 @FUSION_REGISTRY.register()
@@ -56,45 +67,36 @@ class PanopticHead(Fusion):
 
     def select(self, boxes: Tensor, scores: Tensor, size: Size) -> Instances:
         """One NMS across all classes, since a pixel has only one."""
-        candidates = detect(boxes, scores, size, self.score_threshold, nms_threshold=1.0, most=-1)
-        kept = nms(candidates.pred_boxes.tensor, candidates.scores, self.nms_threshold)
-        return candidates[kept[: self.max_detections]]
-
-    def forward(self, semantic: SemanticLogits, things: Instances, size: Size) -> PanopticOutput:
-        windows = pixel_windows(things.pred_boxes.tensor)
-        masks = BoxMasks(things.mask_logits, windows, semantic.size, fade=False)
-        classes = things.pred_classes.tolist()
-        survivors = prune(masks, classes, self.overlap_threshold)
-        owners = resize_labels(self._compete(semantic, masks, classes, survivors), size)
-        owners, areas = _class_vote(
-            owners, resize_labels(semantic.labels, size), semantic, len(things)
+        return detect(
+            boxes, scores, size, self.score_threshold, self.nms_threshold, across_classes=True
         )
-        return self.number_segments(owners, things, semantic, areas)
 
-    def _compete(
-        self, semantic: SemanticLogits, masks: BoxMasks, classes: list[int], survivors: list[int]
-    ) -> Tensor:
-        """(H, W) owners by the argmax of the panoptic logits, as a running maximum."""
-        stuff_logit, stuff_class = semantic.best_stuff
-        best, owners = stuff_logit.clone(), stuff_class.int() + 1
-        # The zeros outside a box take part in max_i A_i wherever any box is missing.
-        absent = torch.zeros_like(best)
-        if survivors:
-            absent[_intersection([masks.windows[index] for index in survivors])] = -math.inf
-        explained = absent.clone()
-        for index in survivors:
-            window = masks.windows[index]
-            class_logit = semantic.thing_in_window(classes[index], window)
-            explained[window].clamp_(min=class_logit)
-            logit = masks[index].add_(class_logit)
-            owners[window].masked_fill_(logit > best[window], 1 + semantic.num_stuff + index)
-            best[window].clamp_(min=logit)
-
-        # An instance must not win pixels outside its box by its zeros: those become void.
-        void = absent > best if survivors else torch.zeros_like(best, dtype=torch.bool)
+    def assign(self, semantic: SemanticLogits, things: Instances, size: Size) -> Tensor:
+        numbering, masks, classes = semantic.numbering, things.mask_logits, things.pred_classes
+        windows = pixel_windows(things.pred_boxes.tensor)
+        kept = self.prune(masks, windows, semantic.size, fade=False, groups=classes)
+        bounds = pixel_bounds(windows[kept], semantic.size)
+        stuff_logit, stuff_channel = semantic.best_stuff
+        # The zeros outside a box take part in max_i A_i, wherever some box is missing.
+        in_all = _in_all_boxes(bounds, semantic.size)
+        best, owners, explained = _compete(
+            stuff_logit.clone(),
+            numbering.stuff_owners(stuff_channel),
+            torch.zeros_like(stuff_logit).masked_fill(in_all & (kept >= 0).any(), -math.inf),
+            (numbering.first_object + kept).int(),
+            masks[kept],
+            windows[kept],
+            on_host(bounds),
+            semantic.values,
+            on_host(numbering.thing_channels(classes[kept])),
+            semantic.stride,
+        )
+        # An object must not win pixels outside its box by its zeros, so those become void.
+        void = (best < 0) & ~in_all
         if self.has_unknown:
-            void |= semantic.best_thing[0] - explained > best
-        return owners.masked_fill_(void, 0)
+            void = void | (semantic.best_thing[0] - explained > best)
+        owners = resize_labels(owners.masked_fill(void, 0), size)
+        return _class_vote(owners, resize_labels(semantic.labels, size), classes, numbering)
 
     def losses(
         self,
@@ -105,35 +107,46 @@ class PanopticHead(Fusion):
     ) -> dict[str, Tensor]:
         if not self.loss_weight:
             return {}
-        kept = [self._draw(instances) for instances in truth]
-        classes = torch.cat([instances.gt_classes for instances in kept])
-        masks = mask_head([instances.gt_boxes for instances in kept], classes)
+        kept, surplus = zip(*map(self._draw, truth))
+        classes = torch.cat([objects.gt_classes for objects in kept])
+        masks = mask_head([objects.gt_boxes for objects in kept], classes)
         with torch.autocast(masks.device.type, enabled=False):
-            per_image = map(self.image_loss, logits, labels, kept, masks.split([*map(len, kept)]))
+            each = masks.split([*map(len, kept)])
+            per_image = map(self.image_loss, logits, labels, kept, each, surplus)
             return {"loss_panoptic": self.loss_weight * torch.stack([*per_image]).mean()}
 
-    def _draw(self, instances: Instances) -> Instances:
-        count = max(int(self.keep_fraction * len(instances) + 1e-9), 1)
-        order = torch.randperm(len(instances), device=instances.gt_classes.device)
-        return instances[order[:count]]
+    def _draw(self, objects: Instances) -> tuple[Instances, Instances]:
+        """The true objects that a step is given, and those beyond `MOST_TRAINED`."""
+        count = max(int(self.keep_fraction * min(len(objects), MOST_TRAINED) + 1e-9), 1)
+        order = torch.randperm(len(objects), device=objects.gt_classes.device)
+        return objects[order[:count]], objects[order[MOST_TRAINED:]]
 
     def image_loss(
-        self, semantic: SemanticLogits, labels: Tensor, kept: Instances, mask_logits: Tensor
+        self,
+        semantic: SemanticLogits,
+        labels: Tensor,
+        kept: Instances,
+        mask_logits: Tensor,
+        ignored: Instances | None = None,
     ) -> Tensor:
         """Cross-entropy of the (S + N + 1, h, w) panoptic logits, averaged over all h·w pixels."""
-        stride, num_stuff = semantic.stride, semantic.num_stuff
+        stride, num_stuff = semantic.stride, semantic.numbering.num_stuff
         stuff, thing = semantic.values[:num_stuff], semantic.values[num_stuff:]
         height, width = stuff.shape[1:]
 
         windows = pixel_windows(kept.gt_boxes.tensor, stride)
-        pasted = thing.new_zeros(len(kept), height, width)
-        inside = torch.zeros_like(pasted)
+        pasted, inside = (
+            [thing.new_zeros(0, height, width)],
+            thing.new_zeros(len(kept), height, width),
+        )
         masks = BoxMasks(mask_logits, windows, (height, width), fade=False)
-        for index, (window, values) in enumerate(masks):
-            pasted[index][window] = values
-            inside[index][window] = 1
-        class_logits = thing.index_select(0, kept.gt_classes.clamp(max=len(thing) - 1)) * inside
-        channels = [stuff, class_logits + pasted]
+        for index, ((rows, columns), values) in enumerate(masks):
+            margins = columns.start, width - columns.stop, rows.start, height - rows.stop
+            pasted.append(F.pad(values, margins)[None])
+            inside[index, rows, columns] = 1
+        own = semantic.numbering.thing_channels(kept.gt_classes) - num_stuff
+        class_logits = thing.index_select(0, own) * inside
+        channels = [stuff, class_logits + torch.cat(pasted)]
         if self.has_unknown:
             explained = class_logits.max(dim=0).values if len(kept) else 0
             channels.append((thing.max(dim=0).values - explained)[None])
@@ -141,8 +154,11 @@ class PanopticHead(Fusion):
         target = labels[::stride, ::stride]
         unknown = num_stuff + len(kept) if self.has_unknown else IGNORE
         target = torch.where(target >= num_stuff, unknown, target.clamp(min=IGNORE))
-        for index, mask in enumerate(kept.gt_masks.subsampled(stride)):
-            target.masked_fill_(mask, num_stuff + index)
+        if ignored:
+            target = target.masked_fill(object_map(ignored, stride) >= 0, IGNORE)
+        if len(kept):
+            objects = object_map(kept, stride)
+            target = torch.where(objects >= 0, num_stuff + objects, target)
         target = F.pad(target, (0, width - target.shape[1], 0, height - len(target)), value=IGNORE)
         loss = F.cross_entropy(
             torch.cat(channels)[None], target[None], ignore_index=IGNORE, reduction="sum"
@@ -150,29 +166,46 @@ class PanopticHead(Fusion):
         return loss / (height * width)
 
 
-def _intersection(windows: list[Window]) -> Window:
-    rows, columns = (
-        slice(max(span.start for span in spans), min(span.stop for span in spans))
-        for spans in zip(*windows)
-    )
-    return rows, columns
+@torch.jit.script_if_tracing
+def _compete(
+    best: Tensor,
+    owners: Tensor,
+    explained: Tensor,
+    objects: Tensor,
+    masks: Tensor,
+    boxes: Tensor,
+    bounds: Tensor,
+    logits: Tensor,
+    channels: Tensor,
+    stride: int,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Running maxima over the objects, each (H, W): the best logit, its owner, and max_i A_i."""
+    for n in range(masks.size(0)):
+        x0, y0, x1, y1 = corners(bounds[n])
+        class_logit = upsampled_window(logits[int(channels[n])], stride, bounds[n])
+        logit = paste(masks[n], boxes[n], bounds[n], False) + class_logit
+        rival = best[y0:y1, x0:x1]
+        owners[y0:y1, x0:x1] = torch.where(logit > rival, objects[n], owners[y0:y1, x0:x1])
+        best[y0:y1, x0:x1] = torch.maximum(logit, rival)
+        explained[y0:y1, x0:x1] = torch.maximum(class_logit, explained[y0:y1, x0:x1])
+    return best, owners, explained
 
 
-def _class_vote(
-    owners: Tensor, labels: Tensor, semantic: SemanticLogits, num_instances: int
-) -> tuple[Tensor, Tensor]:
-    """Give an instance to a stuff class that the semantic labels see in half of it or more.
+def _in_all_boxes(bounds: Tensor, size: Size) -> Tensor:
+    """(H, W) whether no one of the (N, 4) bounds leaves a pixel out."""
+    along = []
+    for axis, side in zip((1, 0), size):
+        pixels = torch.arange(side, device=bounds.device)[:, None]
+        outside = (pixels < bounds[:, axis]) | (pixels >= bounds[:, axis + 2])
+        along.append(F.pad(outside.int(), (0, 1)).sum(dim=1) == 0)
+    return along[0][:, None] & along[1]
 
-    Returns the new (H, W) owners, and the area of each owner.
-    """
-    count, num_classes = 1 + semantic.num_stuff + num_instances, len(semantic.values)
-    pairs = torch.add(labels, owners, alpha=num_classes).flatten()
-    votes = pairs.bincount(minlength=count * num_classes).view(count, num_classes)
-    areas = votes.sum(dim=1)
+
+def _class_vote(owners: Tensor, labels: Tensor, things: Tensor, numbering: Numbering) -> Tensor:
+    """Give an object to a stuff class that the (H, W) semantic labels see in half of it or more."""
+    count, channels = numbering.first_object + things.shape[0], numbering.num_channels
+    votes = tally(owners * channels + labels, count * channels).view(-1, channels)
     share, favourite = votes.max(dim=1)
-    owner = torch.arange(count, device=owners.device)
-    outvoted = (
-        (owner > semantic.num_stuff) & (favourite < semantic.num_stuff) & (2 * share >= areas)
-    )
-    heir = torch.where(outvoted, favourite + 1, owner)
-    return relabel(owners, heir.int()), torch.zeros_like(areas).index_add_(0, heir, areas)
+    owner, heir = torch.arange(count, device=owners.device), numbering.stuff_owners(favourite)
+    outvoted = (owner >= numbering.first_object) & (heir > 0) & (2 * share >= votes.sum(dim=1))
+    return relabel(owners, torch.where(outvoted, heir, owner).int())

@@ -1,84 +1,73 @@
 """The Instance Thing Branch (SUNet, figure 4): Detectron2's Mask R-CNN heads, read as logits."""
 
-from typing import Any
-
 import torch
-from detectron2.layers import ROIAlign
 from detectron2.modeling import StandardROIHeads
-from detectron2.modeling.poolers import (
-    ROIPooler,
-    assign_boxes_to_levels,
-    convert_boxes_to_pooler_format,
-)
-from detectron2.modeling.proposal_generator.rpn import RPN
-from detectron2.structures import Boxes, Instances
+from detectron2.modeling.roi_heads.cascade_rcnn import CascadeROIHeads
+from detectron2.structures import Boxes
 from torch import Tensor, nn
 
-from sunet.ops.linear import Float32Linear, WideLinear
-from sunet.ops.roi_align import GatherROIAlign
+from sunet.modeling.semantic_logits import in_chunks
+from sunet.ops.roi_align import ChannelsLastPooler
+from sunet.structures.box_masks import Size
+from sunet.utils.errors import InputError
+
+# How many regions go through the box head, and through the mask head, at a time.
+BOX_CHUNK, MASK_CHUNK = 2048, 256
 
 
-class ChannelsLastPooler(ROIPooler):
-    """Detectron2's multi-level pooler, with output in the features' layout and precision."""
-
-    def forward(self, x: list[Tensor], box_lists: list[Boxes]) -> Tensor:
-        """Levels (B, C, h, w) and the R boxes of all B images -> (R, C, size, size)."""
-        if torch.jit.is_tracing():
-            return super().forward(x, box_lists)
-        rois = convert_boxes_to_pooler_format(box_lists)
-        levels = assign_boxes_to_levels(
-            box_lists, self.min_level, self.max_level, self.canonical_box_size, self.canonical_level
+def check_roi_heads(heads: nn.Module) -> None:
+    """Refuse heads whose boxes and masks cannot be read as logits."""
+    mask_head = getattr(heads, "mask_head", None)
+    if not isinstance(heads, StandardROIHeads) or not hasattr(mask_head, "layers"):
+        raise InputError(
+            f"{type(heads).__name__} cannot be the ROI heads. They must derive from "
+            "StandardROIHeads or CascadeROIHeads, with MODEL.MASK_ON, and their mask head needs "
+            "`layers(pooled)`, which returns (N, K, M, M) logits"
         )
-        order = levels.argsort(stable=True)
-        groups = rois[order].split(levels.bincount(minlength=len(x)).tolist())
-        pooled = [
-            pooler(level, group).permute(0, 2, 3, 1)
-            for pooler, level, group in zip(self.level_poolers, x, groups)
-        ]
-        return torch.cat(pooled).index_select(0, order.argsort()).permute(0, 3, 1, 2)
 
 
-def adapt_to_fast_path(rpn: RPN, roi_heads: StandardROIHeads) -> None:
-    """Swap in faster kernels, and keep boxes, scores and losses in fp32 under autocast."""
-    for pooler in (roi_heads.box_pooler, roi_heads.mask_pooler):
-        if all(type(level) is ROIAlign for level in pooler.level_poolers):
-            pooler.__class__ = ChannelsLastPooler
-            pooler.level_poolers = nn.ModuleList(
-                GatherROIAlign(p.output_size, p.spatial_scale, p.sampling_ratio, p.aligned)
-                for p in pooler.level_poolers
-            )
-    for layer in getattr(roi_heads.box_head, "fcs", ()):
-        layer.__class__ = WideLinear
-    for layer in (roi_heads.box_predictor.cls_score, roi_heads.box_predictor.bbox_pred):
-        layer.__class__ = Float32Linear
-    for layer in (rpn.rpn_head.objectness_logits, rpn.rpn_head.anchor_deltas):
-        layer.register_forward_hook(_output_to_float32)
-    roi_heads.mask_head.predictor.register_forward_hook(_output_to_float32)
-
-
-def _output_to_float32(_module: nn.Module, _inputs: Any, output: Tensor) -> Tensor:
-    return output.float()
+def for_pooling(heads: StandardROIHeads, features: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Detectron2's own poolers round the boxes to the features' precision, so they get fp32."""
+    if all(isinstance(p, ChannelsLastPooler) for p in (heads.box_pooler, heads.mask_pooler)):
+        return features
+    return {name: level.float() for name, level in features.items()}
 
 
 def score_proposals(
-    roi_heads: StandardROIHeads, features: dict[str, Tensor], proposals: Instances
+    heads: StandardROIHeads, features: dict[str, Tensor], proposals: Tensor, size: Size
 ) -> tuple[Tensor, Tensor]:
-    """One image's R proposals -> (R, K, 4) boxes and (R, K + 1) logits, background last."""
-    levels = [features[name] for name in roi_heads.box_in_features]
-    pooled = roi_heads.box_pooler(levels, [proposals.proposal_boxes])
-    logits, deltas = roi_heads.box_predictor(roi_heads.box_head(pooled))
-    transform = roi_heads.box_predictor.box2box_transform
-    boxes = transform.apply_deltas(deltas, proposals.proposal_boxes.tensor)
-    boxes = boxes.view(-1, roi_heads.box_predictor.bbox_pred.out_features // 4, 4)
-    return boxes.expand(-1, roi_heads.num_classes, -1), logits
+    """One image's (R, 4) proposals -> (R, K, 4) boxes and (R, K + 1) logits, background last.
+
+    Each stage of a cascade refines the boxes of the one before, and their probabilities are
+    averaged.
+    """
+    levels = [features[name] for name in heads.box_in_features]
+    is_cascade = isinstance(heads, CascadeROIHeads)
+    stages = (
+        zip(heads.box_head, heads.box_predictor)
+        if is_cascade
+        else [(heads.box_head, heads.box_predictor)]
+    )
+    regions, logits = Boxes(proposals), []
+    for head, predictor in stages:
+        if logits:
+            regions.clip(size)
+        chunks = in_chunks(regions.tensor, BOX_CHUNK)
+        outputs = [predictor(head(heads.box_pooler(levels, [Boxes(chunk)]))) for chunk in chunks]
+        scores, deltas = (torch.cat(output).float() for output in zip(*outputs))
+        logits.append(scores)
+        boxes = predictor.box2box_transform.apply_deltas(deltas, regions.tensor)
+        regions = Boxes(boxes) if is_cascade else regions
+    boxes = boxes.view(-1, int(deltas.shape[1]) // 4, 4).expand(-1, heads.num_classes, -1)
+    return boxes, torch.stack(logits).softmax(dim=2).mean(dim=0).log() if is_cascade else logits[0]
 
 
 def mask_logits(
-    roi_heads: StandardROIHeads, features: dict[str, Tensor], boxes: list[Boxes], classes: Tensor
+    heads: StandardROIHeads, features: dict[str, Tensor], boxes: list[Boxes], classes: Tensor
 ) -> Tensor:
     """The N boxes of all images and their (N,) classes -> (N, M, M) logits of those classes."""
-    levels = [features[name] for name in roi_heads.mask_in_features]
-    logits = roi_heads.mask_head.layers(roi_heads.mask_pooler(levels, boxes))
+    levels = [features[name] for name in heads.mask_in_features]
+    logits = heads.mask_head.layers(heads.mask_pooler(levels, boxes)).float()
     if logits.shape[1] == 1:
         return logits[:, 0]
     side = int(logits.shape[2])

@@ -1,5 +1,6 @@
 """What our semantic heads share: Detectron2's interface, and a classifier over pyramid levels."""
 
+import inspect
 from typing import Any
 
 from detectron2.config import CfgNode
@@ -8,11 +9,14 @@ from detectron2.modeling.meta_arch.semantic_seg import SemSegFPNHead
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from sunet.utils.errors import InputError
+
 
 class SemanticHead(nn.Module):
-    """A head defines `layers`, as `SemSegFPNHead` does. That is all that our skeleton calls.
+    """A head defines `layers`, as `SemSegFPNHead` does. Our skeleton supplies the loss.
 
-    `forward` and `losses` are Detectron2's, for stock hosts such as `PanopticFPN`.
+    `forward` and `losses` are Detectron2's, for stock hosts such as `PanopticFPN`. A head that
+    overrides `losses(logits, targets)` trains with that in place of our cross-entropy.
     """
 
     forward = SemSegFPNHead.forward
@@ -40,6 +44,25 @@ class SemanticHead(nn.Module):
     def layers(self, features: dict[str, Tensor]) -> Tensor:
         """The pyramid -> (B, C, H / common_stride, W / common_stride) logits."""
         raise NotImplementedError
+
+
+def has_own_loss(head: nn.Module) -> bool:
+    """Whether a semantic head brings its own loss. One that the skeleton cannot run is refused."""
+    kind = type(head)
+    needed = ("layers", "common_stride", "loss_weight", "ignore_value")
+    own_loss = getattr(kind, "losses", SemSegFPNHead.losses) is not SemSegFPNHead.losses
+    loss_in_forward = (
+        kind.forward is not SemSegFPNHead.forward
+        and "targets" in inspect.signature(kind.forward).parameters
+    )
+    if not all(hasattr(head, name) for name in needed) or (loss_in_forward and not own_loss):
+        raise InputError(
+            f"{kind.__name__} cannot be the semantic head. A head has `layers(features)`, which "
+            "returns (B, C, h, w) logits, and `common_stride`, `loss_weight` and `ignore_value`. "
+            "Its `forward` is never called: put a loss of its own in `losses(logits, targets)`, "
+            "which returns a dict"
+        )
+    return own_loss
 
 
 class LevelClassifier(nn.Module):
