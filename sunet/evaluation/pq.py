@@ -6,8 +6,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+import numpy as np
+
+from sunet.evaluation.bootstrap import Resampled, class_sums, mean_over_classes, percent
 from sunet.structures.labels import LabelSpace
-from sunet.structures.segments import VOID, Panoptic
+from sunet.structures.segments import BACKGROUND, VOID, Panoptic
 
 Results = dict[str, dict[str, float]]  # scores by task, as Detectron2's evaluators return them
 
@@ -24,10 +27,14 @@ class Outcome(NamedTuple):
     iou: float = 0.0
     match: int = VOID  # for "tp": the id of the predicted segment
     mistaken_for: int | None = None  # for "fn": another class predicted on over half of it
+    on_background: bool = False  # for "fp": over half of it lies where none of the classes is
 
 
 def match_segments(truth: Panoptic, prediction: Panoptic) -> list[Outcome]:
-    """The official matching, with areas counted from the pixels."""
+    """The official matching, with areas counted from the pixels.
+
+    What is predicted on the truth's `VOID` is ignored, and on its `BACKGROUND` it is wrong.
+    """
     overlaps = truth.runs.overlaps(prediction.runs)
     true = {segment.id: segment for segment in truth.segments if not segment.iscrowd}
     predicted = {segment.id: segment for segment in prediction.segments}
@@ -35,7 +42,7 @@ def match_segments(truth: Panoptic, prediction: Panoptic) -> list[Outcome]:
     matched_true, matched_predicted = set(), set()
     covered: dict[int, dict[int, int]] = defaultdict(lambda: defaultdict(int))
     for (true_id, predicted_id), shared in overlaps.items():
-        if true_id not in true or predicted_id == VOID:
+        if true_id not in true or predicted_id not in predicted:
             continue
         t, p = true[true_id], predicted[predicted_id]
         if t.category != p.category:
@@ -58,7 +65,8 @@ def match_segments(truth: Panoptic, prediction: Panoptic) -> list[Outcome]:
         excuses = {VOID, crowds.get(p.category, VOID)}
         excused = sum(overlaps.get((id, p.id), 0) for id in excuses)
         if p.id not in matched_predicted and 2 * excused <= p.area:
-            outcomes.append(Outcome("fp", p.category, p.id, p.area))
+            on_background = 2 * overlaps.get((BACKGROUND, p.id), 0) > p.area
+            outcomes.append(Outcome("fp", p.category, p.id, p.area, on_background=on_background))
     return outcomes
 
 
@@ -72,12 +80,15 @@ class Tally:
     iou: float = 0.0
 
     @property
+    def weight(self) -> float:
+        return self.tp + (self.fp + self.fn) / 2
+
+    @property
     def scores(self) -> dict[str, float]:
-        weight = self.tp + (self.fp + self.fn) / 2
         return {
-            "PQ": 100 * self.iou / weight,
+            "PQ": 100 * self.iou / self.weight,
             "SQ": 100 * self.iou / self.tp if self.tp else 0.0,
-            "RQ": 100 * self.tp / weight,
+            "RQ": 100 * self.tp / self.weight,
         }
 
 
@@ -120,3 +131,21 @@ def summarize(outcomes: Iterable[Outcome], labels: LabelSpace) -> dict[str, floa
             name = labels.unique_name(c)
             results |= {f"{metric}-{name}": v for metric, v in tallies[c.id].scores.items()}
     return results
+
+
+def resampled_quality(
+    outcomes: list[list[Outcome]], labels: LabelSpace, draws: np.ndarray
+) -> Resampled:
+    """The headline scores of `summarize` on each of (B, images) `draws`."""
+    counts = [{id: (t.iou, t.tp, t.weight) for id, t in tally(image).items()} for image in outcomes]
+    ids = [category.id for category in labels.categories]
+    iou, matches, weight = class_sums(counts, ids, 3, draws)
+    pq, first_thing = percent(iou, weight), len(labels.stuff)
+    per_class = {
+        "PQ": pq,
+        "SQ": np.where(matches > 0, percent(iou, matches), 0 * pq),
+        "RQ": percent(matches, weight),
+        "PQ_th": pq[first_thing:],
+        "PQ_st": pq[:first_thing],
+    }
+    return {name: mean_over_classes(scores) for name, scores in per_class.items()}

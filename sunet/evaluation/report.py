@@ -1,25 +1,23 @@
 """Where PQ is won and lost: one self-contained HTML page, and the same figures as JSON."""
 
-import base64
 import math
-from collections import Counter
-from collections.abc import Callable
+from collections import Counter, defaultdict
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-import cv2
 import jinja2
-import numpy as np
 
-from sunet.data.records import Dataset, read_record_picture, read_truth
-from sunet.evaluation.pq import WORST_IMAGES, Outcome, Results, image_badness, mean_scores, tally
-from sunet.evaluation.tables import without_nan
+from sunet.data.records import Record
+from sunet.evaluation.curves import History
+from sunet.evaluation.panels import ERROR_COLORS, draw_panels
+from sunet.evaluation.pq import WORST_IMAGES, Outcome, image_badness, mean_scores, tally
+from sunet.evaluation.summary import Evaluation
+from sunet.evaluation.tables import HEADLINES, verdict, without_nan
 from sunet.io.files import replacing, write_json
-from sunet.structures.labels import LabelSpace
-from sunet.structures.segments import Panoptic
-from sunet.utils.errors import InputError
+from sunet.io.naming import without_private_path
+from sunet.structures.labels import UNLABELLED, LabelSpace
 from sunet.utils.tables import format_score
-from sunet.visualization.overlay import draw_overlay
 
 # Sides of the squares that bound the size bins: COCO's two, and one more for street-scene stuff.
 SIZE_BINS = {"small": (0, 32), "medium": (32, 96), "large": (96, 288), "huge": (288, math.inf)}
@@ -28,43 +26,57 @@ BINNING = (
     "true segment, and a false positive by its own. Within a bin, PQ is averaged over the classes "
     "that occur there."
 )
-ERROR_COLORS = {
-    "missed": (230, 40, 40),
-    "false positive": (40, 110, 255),
-    "both": (200, 60, 220),
-    "outline": (255, 200, 0),
-}
 MOST_CONFUSED = 15
-PANEL_SIDE = 520
 
 
 def write_report(
     out: Path,
-    dataset: Dataset,
-    outcomes: list[list[Outcome]],
-    prediction_of: Callable[[int], Panoptic],
-    results: Results,
+    evaluation: Evaluation,
+    model: dict[str, Any] | None = None,
+    history: History | None = None,
+    old: Any = None,  # TRANSITIONAL
 ) -> Path:
-    """Write report.html and report.json. `prediction_of` is asked for the worst images only."""
-    everything = [outcome for image in outcomes for outcome in image]
+    """Write report.html and report.json, which are meant to be shared and so hold no paths.
+
+    Args:
+        model: its "parameters", "ms_per_image" and "precision".
+        history: of the run that made the model.
+    """
+    if old:  # TRANSITIONAL
+        others = {task: old[task] for task in ("segm", "sem_seg") if task in old}
+        return write_report(out, Evaluation(evaluation, model, history, others), old.get("model"))
+    dataset, outcomes, labels = evaluation.dataset, evaluation.outcomes, evaluation.dataset.labels
     ranking = sorted(range(len(outcomes)), key=lambda n: image_badness(outcomes[n]), reverse=True)
     figures = {
-        "dataset": dataset.name,
-        **results,
-        "classes": _classes(everything, dataset.labels),
-        "by_size": {"binning": BINNING, **_by_size(everything, dataset.labels)},
-        "confusions": _confusions(everything, dataset.labels),
-        "images": [_image_row(dataset, n, outcomes[n]) for n in ranking],
+        "dataset": without_private_path(dataset.name),
+        **evaluation.results,
+        "intervals": evaluation.intervals,
+        "difference": evaluation.difference,
+        "model": model,
+        "history": history and {**asdict(history), "overfitting": history.overfitting()},
+        "classes": _classes(evaluation.all_outcomes, labels),
+        "rare_classes": evaluation.rare_classes,
+        "by_size": {"binning": BINNING, **_by_size(evaluation.all_outcomes, labels)},
+        "confusions": _confusions(evaluation.all_outcomes, labels),
+        "images": [_image_row(dataset.records[n], outcomes[n]) for n in ranking],
     }
-    write_json(out / "report.json", without_nan(figures), indent=2)
-
-    panels = [_panels(dataset, n, outcomes[n], prediction_of(n)) for n in ranking[:WORST_IMAGES]]
+    figures = {key: value for key, value in figures.items() if value is not None}
+    panels = [
+        draw_panels(dataset.records[n], labels, outcomes[n], evaluation.prediction_of(n))
+        for n in ranking[:WORST_IMAGES]
+    ]
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
-    environment.filters["score"] = format_score
+    environment.filters |= {"score": format_score, "verdict": verdict}
     template = Path(__file__).with_name("report.html").read_text(encoding="utf-8")
     page = environment.from_string(template).render(
-        report=figures, panels=panels, legend=ERROR_COLORS
+        report=figures,
+        evaluation=evaluation,
+        headlines=HEADLINES,
+        charts=history.charts() if history else [],
+        panels=panels,
+        legend=ERROR_COLORS,
     )
+    write_json(out / "report.json", without_nan(figures), indent=2)
     with replacing(out / "report.html") as file:
         file.write(page.encode(errors="replace"))
     return out / "report.html"
@@ -98,68 +110,25 @@ def _by_size(outcomes: list[Outcome], labels: LabelSpace) -> dict[str, list[dict
 
 
 def _confusions(outcomes: list[Outcome], labels: LabelSpace) -> list[dict[str, Any]]:
-    """Missed segments of which over half was predicted as one other class."""
-    segments: Counter[tuple[int, int]] = Counter()
-    pixels: Counter[tuple[int, int]] = Counter()
+    """Missed segments that were mostly taken for one class, and false ones on the background."""
+    areas: dict[tuple[int, int], list[int]] = defaultdict(list)
     for outcome in outcomes:
         if outcome.mistaken_for is not None:
-            segments[outcome.category, outcome.mistaken_for] += 1
-            pixels[outcome.category, outcome.mistaken_for] += outcome.area
-    return [
-        dict(zip(("truth", "predicted"), (labels.unique_name(labels.by_id[id]) for id in pair)))
-        | {"segments": count, "pixels": pixels[pair]}
-        for pair, count in segments.most_common(MOST_CONFUSED)
+            areas[outcome.category, outcome.mistaken_for].append(outcome.area)
+        elif outcome.on_background:
+            areas[UNLABELLED.id, outcome.category].append(outcome.area)
+    names = {c.id: labels.unique_name(c) for c in (*labels.categories, UNLABELLED)}
+    rows: list[dict[str, Any]] = [
+        {"truth": names[true], "predicted": names[taken], "segments": len(own), "pixels": sum(own)}
+        for (true, taken), own in areas.items()
     ]
+    return sorted(rows, key=lambda row: -row["segments"])[:MOST_CONFUSED]
 
 
-def _image_row(dataset: Dataset, index: int, outcomes: list[Outcome]) -> dict[str, Any]:
-    record = dataset.records[index]
-    return {"image_id": record["image_id"], "name": record["name"], **_scores(outcomes)}
-
-
-def _panels(
-    dataset: Dataset, index: int, outcomes: list[Outcome], prediction: Panoptic
-) -> dict[str, str]:
-    """Image, truth, prediction and errors, each a base64 JPEG."""
-    record, labels = dataset.records[index], dataset.labels
-    truth = read_truth(record, labels)
-    scale = PANEL_SIDE / max(truth.ids.shape)
-    height, width = (max(round(side * scale), 1) for side in truth.ids.shape)
-    try:
-        picture = cv2.resize(
-            read_record_picture(record), (width, height), interpolation=cv2.INTER_AREA
-        )
-    except InputError:  # scoring needs no pictures, so they may be absent
-        picture = np.full((height, width, 3), 128, np.uint8)
-    truth, prediction = (side.resized((height, width), labels) for side in (truth, prediction))
-    panels = {
-        "image": picture,
-        "truth": draw_overlay(picture, truth, labels),
-        "prediction": draw_overlay(picture, prediction, labels),
-        "errors": _draw_errors(picture, truth, prediction, outcomes),
-    }
+def _image_row(record: Record, outcomes: list[Outcome]) -> dict[str, Any]:
+    id = record["image_id"]
     return {
-        name: base64.b64encode(
-            cv2.imencode(".jpg", rgb[..., ::-1], [cv2.IMWRITE_JPEG_QUALITY, 85])[1].data
-        ).decode()
-        for name, rgb in panels.items()
+        "image_id": without_private_path(id) if isinstance(id, str) else id,
+        "name": without_private_path(record["name"]),
+        **_scores(outcomes),
     }
-
-
-def _draw_errors(
-    picture: np.ndarray, truth: Panoptic, prediction: Panoptic, outcomes: list[Outcome]
-) -> np.ndarray:
-    missed = truth.paint({o.segment: True for o in outcomes if o.kind == "fn"}, False, bool)
-    false = prediction.paint({o.segment: True for o in outcomes if o.kind == "fp"}, False, bool)
-    partner = truth.paint({o.segment: o.match for o in outcomes if o.kind == "tp"}, 0, np.int32)
-    outline = (partner != 0) & (partner != prediction.ids)
-    canvas = np.repeat(cv2.cvtColor(picture, cv2.COLOR_RGB2GRAY)[..., None] // 2, 3, axis=2)
-    regions = {
-        "outline": outline,
-        "missed": missed,
-        "false positive": false,
-        "both": missed & false,
-    }
-    for name, region in regions.items():
-        canvas[region] = canvas[region] // 3 + np.array(ERROR_COLORS[name]) * 2 // 3
-    return canvas

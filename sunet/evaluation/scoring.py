@@ -1,61 +1,94 @@
 """Scoring any model's COCO panoptic output against a data set."""
 
-import logging
 from collections import Counter
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
 from tqdm import tqdm
 
 from sunet.data.catalog import parsed_coco
-from sunet.data.checks import open_labelled, refuse, without_things
+from sunet.data.checks import open_labelled, refuse
 from sunet.data.formats.coco import marks_things
 from sunet.data.formats.coco_panoptic import read_coco_panoptic
-from sunet.data.records import ReadOptions, Record, read_truth
+from sunet.data.records import Dataset, ReadOptions, Record, read_truth
 from sunet.evaluation.pq import Outcome, match_segments
-from sunet.structures.labels import LabelSpace
-from sunet.structures.segments import Panoptic
+from sunet.evaluation.summary import Evaluation
+from sunet.structures.joint_labels import find_channels
+from sunet.structures.labels import UNLABELLED, Category, LabelSpace
+from sunet.structures.segments import Meaning, Panoptic
 from sunet.utils.errors import InputError, name_some
 from sunet.utils.system import map_in_processes
 
-logger = logging.getLogger(__name__)
+
+def score_files(
+    truth: str, prediction: Path, options: ReadOptions, against: Path | None = None
+) -> Evaluation:
+    """Score a prediction, which is a JSON or its folder, and compare it with a second one."""
+    files = [
+        _PredictionFile(path / "panoptic.json" if path.is_dir() else path)
+        for path in (prediction, against)
+        if path is not None
+    ]
+    options = replace(options, known=files[0].labels if files[0].marks_things else None)
+    dataset = open_labelled(truth, options, needs_pictures=False)
+    first, *second = (file.score(dataset) for file in files)
+    return replace(first, against=second[0]) if second else first
 
 
-class Comparison:
-    """A data set and a prediction file, paired image by image: by id, or else by name."""
+class _PredictionFile:
+    """Attributes: `labels`, the file's own classes, or None if it does not name them."""
 
-    def __init__(self, truth: str, prediction_file: Path, options: ReadOptions) -> None:
-        if prediction_file.is_dir():
-            prediction_file /= "panoptic.json"
-        with parsed_coco(prediction_file) as (content, is_panoptic):
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        with parsed_coco(path) as (content, is_panoptic):
             if not is_panoptic:
-                raise InputError(f"{prediction_file}: an instances JSON, not a panoptic one")
-            categories = content.get("categories") or []
-            known = LabelSpace.from_json(categories) if marks_things(categories) else None
-            self.truth = open_labelled(truth, replace(options, known=known), needs_pictures=False)
-            predictions = read_coco_panoptic(
-                prediction_file, content, ReadOptions(), self.truth.labels
-            )
+                raise InputError(f"{path}: an instances JSON, not a panoptic one")
+            listed = content.get("categories") or []
+            self.marks_things = marks_things(listed)
+            named = [{**c, "isthing": c.get("isthing") or 0, "color": None} for c in listed]
+            has_names = any(c.get("name") for c in listed)
+            self.labels = LabelSpace.from_json(named) if has_names else None
+
+    def score(self, truth: Dataset) -> Evaluation:
+        own = self.labels or truth.labels
+        with parsed_coco(self.path) as (content, _):
+            predictions = read_coco_panoptic(self.path, content, ReadOptions(), own)
         refuse(predictions, predictions.problems)
-        for doubt in without_things(self.truth):
-            logger.warning(doubt)
-        _warn_of_other_ids(self.truth.labels, known, prediction_file)
         labelled = [record for record in predictions.records if record["pan_seg_file_name"]]
-        self.predictions = _pair(self.truth.records, labelled, prediction_file)
+        records = _pair(truth.records, labelled, self.path)
+        reader = _Reader(own, truth.labels, _pair_classes(own, truth.labels, self.path))
 
-    def prediction(self, index: int) -> Panoptic:
-        return read_truth(self.predictions[index], self.truth.labels)
-
-    def outcomes(self) -> list[list[Outcome]]:
-        """What became of each image's segments."""
-        pairs = list(zip(self.truth.records, self.predictions))
-        scored = map_in_processes(partial(_score_image, self.truth.labels), pairs)
-        return list(tqdm(scored, "Scoring", len(pairs), leave=False, disable=None))
+        pairs = list(zip(truth.records, records))
+        scored = map_in_processes(partial(_score_image, reader), pairs)
+        outcomes = list(tqdm(scored, "Scoring", len(pairs), leave=False, disable=None))
+        used = {int(s["category_id"]) for record in records for s in record["segments_info"]}
+        foreign = [own.by_id[id].name for id in sorted(used - reader.classes.keys())]
+        return Evaluation(truth, outcomes, lambda n: reader(records[n]), foreign_classes=foreign)
 
 
-def _score_image(labels: LabelSpace, records: tuple[Record, Record]) -> list[Outcome]:
-    truth, prediction = (read_truth(record, labels) for record in records)
+@dataclass(frozen=True)
+class _Reader:
+    """Reads a prediction in the truth's classes. Those that the truth lacks become void."""
+
+    own_labels: LabelSpace
+    true_labels: LabelSpace
+    classes: dict[int, Category]  # the true class of each of the prediction's category ids
+
+    def __call__(self, record: Record) -> Panoptic:
+        panoptic = read_truth(record, self.own_labels)
+        kept = {
+            s.id: (s.id, Meaning(self.classes[s.category], score=s.score))
+            for s in panoptic.segments
+            if s.category in self.classes
+        }
+        if len(kept) < len(panoptic.segments):
+            return Panoptic.from_codes(panoptic.ids, kept.get)
+        return Panoptic(panoptic.ids, dict(kept.values()), panoptic.runs)
+
+
+def _score_image(reader: _Reader, records: tuple[Record, Record]) -> list[Outcome]:
+    truth, prediction = read_truth(records[0], reader.true_labels), reader(records[1])
     if truth.ids.shape != prediction.ids.shape:
         (height, width), (true_height, true_width) = prediction.ids.shape, truth.ids.shape
         raise InputError(
@@ -65,14 +98,21 @@ def _score_image(labels: LabelSpace, records: tuple[Record, Record]) -> list[Out
     return match_segments(truth, prediction)
 
 
-def _warn_of_other_ids(truth: LabelSpace, predicted: LabelSpace | None, source: Path) -> None:
-    true_ids = {(c.name, c.isthing): c.id for c in truth.categories}
-    categories = predicted.categories if predicted else ()
-    if moved := [c.name for c in categories if true_ids.get((c.name, c.isthing), c.id) != c.id]:
-        logger.warning(
-            f"{source}: numbers {name_some(moved)} differently from the truth, whose ids are used. "
-            "`sunet predict` writes a data set's own ids when that set is its INPUT"
+def _pair_classes(own: LabelSpace, truth: LabelSpace, source: Path) -> dict[int, Category]:
+    """The true class of each predicted one, by name. The truth says which are things."""
+    classes: dict[int, Category] = {}
+    other_kind = LabelSpace(replace(c, isthing=not c.isthing) for c in own.categories if c.id >= 0)
+    for predicted in (own, other_kind):
+        for id, channel in find_channels(truth, predicted).items():
+            if id != UNLABELLED.id and truth.categories[channel] not in classes.values():
+                classes.setdefault(id, truth.categories[channel])
+    if not classes:
+        ours, theirs = (name_some(c["name"] for c in side.to_json()) for side in (own, truth))
+        raise InputError(
+            f"{source}: none of its classes ({ours}) is among the truth's ({theirs}). "
+            "Classes are paired by name, so give them the same names"
         )
+    return classes
 
 
 def _pair(truth: list[Record], predictions: list[Record], source: Path) -> list[Record]:
@@ -98,3 +138,10 @@ def _pair(truth: list[Record], predictions: list[Record], source: Path) -> list[
             "Use the truth's image ids, as `sunet predict` does when the data set is its INPUT"
         )
     return pairings[0]
+
+
+class Comparison:  # TRANSITIONAL
+    def __init__(self, truth: str, prediction: Path, options: ReadOptions) -> None:
+        scored = score_files(truth, prediction, options)
+        self.truth, self.prediction = scored.dataset, scored.prediction_of
+        self.outcomes = lambda: scored.outcomes

@@ -1,9 +1,9 @@
-"""Where outputs go: never over an input, and never two to one name."""
+"""Where outputs go and what they are called: never over an input, and never two to one name."""
 
 import os
 from collections import Counter
 from collections.abc import Collection, Sequence
-from pathlib import Path, PurePosixPath
+from pathlib import Path, PurePosixPath, PureWindowsPath
 
 from sunet.utils.errors import InputError
 
@@ -32,8 +32,15 @@ def unique_names(paths: Sequence[Path], wanted: Sequence[str]) -> list[str]:
 
 
 def refuse_inputs_in(folder: Path, inputs: Collection[Path]) -> None:
+    """Raise if one of the inputs, or the file that it links to, lies under an output folder."""
     places = {file.parent for file in inputs} | {
         f.resolve().parent for f in inputs if f.is_symlink()
     }
     if any(place.resolve().is_relative_to(folder.resolve()) for place in places):
         raise InputError(f"{folder}: holds input files, which could be overwritten. Change --out")
+
+
+def without_private_path(name: str) -> str:
+    """Of a path that leads out of the current folder, only its last part. Other text stays."""
+    path = PureWindowsPath(name)  # it knows both kinds of slash, and drives too
+    return path.name if path.anchor or name.startswith("~") or ".." in path.parts else name

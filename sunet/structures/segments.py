@@ -1,13 +1,14 @@
 """A panoptic segmentation: one id per pixel, and what each id stands for."""
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import InitVar, dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image
 
 from sunet.structures.labels import UNLABELLED, Category, LabelSpace
+from sunet.structures.outlines import trace_polygons
 from sunet.structures.runs import Runs
 from sunet.utils.errors import InputError, name_some
 
@@ -36,6 +37,33 @@ class Segment:
     score: float | None  # predicted things only
     box: tuple[int, int, int, int]  # x0, y0, x1, y1
     area: int
+    ids: InitVar[np.ndarray]  # the image's id map; no field, so that tables of segments omit it
+
+    def __post_init__(self, ids: np.ndarray) -> None:
+        object.__setattr__(self, "_ids", ids)
+
+    @property
+    def window(self) -> tuple[slice, slice]:
+        """The rows and columns of its box."""
+        x0, y0, x1, y1 = self.box
+        return slice(y0, y1), slice(x0, x1)
+
+    @property
+    def mask(self) -> np.ndarray:
+        """(H, W) bool."""
+        mask = np.zeros(vars(self)["_ids"].shape, dtype=bool)
+        mask[self.window] = self.mask_in_box
+        return mask
+
+    @property
+    def mask_in_box(self) -> np.ndarray:
+        """(h, w) bool, the part of `mask` within `window`."""
+        return vars(self)["_ids"][self.window] == self.id
+
+    @property
+    def polygons(self) -> list[list[list[int]]]:
+        """A list of x, y points for each piece. Filled, outlines included, they give `mask`."""
+        return [(piece + self.box[:2]).tolist() for piece in trace_polygons(self.mask_in_box)]
 
 
 def check_segment_limit(count: int) -> None:
@@ -68,22 +96,27 @@ class Panoptic:
     Attributes:
         ids: (H, W) int32 segment ids, or `VOID` or `BACKGROUND`.
         segments: one entry for each other id in the map, and no more.
+        confidence: how sure the model is of the whole image, from 0 to 1; None for true labels.
     """
 
     def __init__(
-        self, ids: np.ndarray, meanings: Mapping[int, Meaning], runs: Runs | None = None
+        self,
+        ids: np.ndarray,
+        meanings: Mapping[int, Meaning],
+        runs: Runs | None = None,
+        confidence: float | None = None,
     ) -> None:
         check_segment_limit(len(meanings))
         self.ids = ids
+        self.confidence = confidence
         self.runs = runs or Runs(ids)
         if faults := id_mismatches(self.runs, meanings):
             raise InputError("\n".join(faults))
-        found = {id: position for position, id in enumerate(self.runs.ids.tolist())}
-        boxes, areas = self.runs.boxes.tolist(), self.runs.areas.tolist()
+        found = self.runs.ids.tolist()
+        boxes = dict(zip(found, self.runs.boxes.tolist()))
+        areas = dict(zip(found, self.runs.areas.tolist()))
         self.segments = [
-            Segment(
-                id, c.id, c.name, c.isthing, crowd, score, tuple(boxes[found[id]]), areas[found[id]]
-            )
+            Segment(id, c.id, c.name, c.isthing, crowd, score, tuple(boxes[id]), areas[id], ids)
             for id, (c, crowd, score) in meanings.items()
         ]
 
@@ -99,7 +132,7 @@ class Panoptic:
         for id in [id for id, meaning in meanings.items() if meaning.category == UNLABELLED]:
             ids = np.where(ids == id, VOID, ids)
             del meanings[id]
-        return cls(ids, meanings)
+        return cls(ids, meanings, confidence=output.get("confidence"))
 
     @classmethod
     def from_codes(
