@@ -1,27 +1,45 @@
-"""What `sunet predict` is given: pictures, videos, folders, globs or a data set."""
+"""What is given to predict: pictures, videos, folders, globs or a data set."""
 
 import glob
-from collections.abc import Sequence
-from dataclasses import dataclass
-from itertools import starmap, zip_longest
+import hashlib
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from itertools import count
 from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
 
 from sunet.data.catalog import find_dataset, resolve
-from sunet.data.records import Dataset, ReadOptions, Record
+from sunet.data.checks import refuse
+from sunet.data.records import Dataset, ReadOptions, Record, read_record_picture
+from sunet.inference.folder import earlier_kinds, output_folders
 from sunet.io.naming import unique_names
-from sunet.io.pictures import PICTURE_SUFFIXES, find_files
+from sunet.io.pictures import PICTURE_SUFFIXES, find_files, page_count, read_picture
+from sunet.io.video import VIDEO_SUFFIXES, VideoReader
+from sunet.structures.joint_labels import find_channels
+from sunet.structures.labels import UNLABELLED, LabelSpace
 from sunet.utils.errors import InputError
 
-VIDEO_SUFFIXES = frozenset(
-    {".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm", ".mpg", ".mpeg", ".wmv"}
-)
+logger = logging.getLogger(__name__)
+
 # Photos that Pillow cannot read are reported, rather than passed over as if they were not there.
 SUFFIXES = PICTURE_SUFFIXES | VIDEO_SUFFIXES | {".heic", ".heif"}
 
 
+class Part(NamedTuple):
+    """One picture that is yet to be read."""
+
+    path: Path | None
+    number: int | None  # of the page or the frame, in a file that has several
+    read: Callable[[], np.ndarray]  # gives (H, W, 3) RGB
+
+
 @dataclass(frozen=True)
 class Source:
-    """A picture or a video. No other source has its `name`, after which its outputs are called."""
+    """A picture, a stack of pages or a video. Its outputs are called after its unique `name`."""
 
     path: Path
     name: str
@@ -31,44 +49,117 @@ class Source:
     def is_video(self) -> bool:
         return self.path.suffix.lower() in VIDEO_SUFFIXES
 
+    def parts(self) -> Iterator[Part]:
+        """Its one picture, its pages or its frames. A damaged video raises after its last."""
+        if self.is_video:
+            for number, frame in enumerate(VideoReader(self.path)):
+                yield Part(self.path, number, frame.pixels)
+        elif self.record:
+            yield Part(self.path, None, partial(read_record_picture, self.record))
+        else:
+            for page in range(pages := page_count(self.path)):
+                read = partial(read_picture, self.path, page)
+                yield Part(self.path, page if pages > 1 else None, read)
+
+    @cached_property
+    def digest(self) -> str:
+        """A hash of the file's content, or "" if it cannot be read."""
+        digest = hashlib.sha256()
+        try:
+            with self.path.open("rb") as file:
+                while block := file.read(1 << 20):
+                    digest.update(block)
+        except OSError:
+            return ""
+        return digest.hexdigest()
+
+    def name_of(self, part: int | None) -> str:
+        """The name of a page or a frame."""
+        return self.name if part is None else f"{self.name}/{part:06d}"
+
+    def image_id(self, part: int | None) -> int | str:
+        return self.record["image_id"] if self.record else self.name_of(part)
+
 
 def find_sources(
-    inputs: Sequence[str], options: ReadOptions, earlier_outputs: Sequence[Path] = ()
+    inputs: Sequence[str], options: ReadOptions, out: Path
 ) -> tuple[list[Source], Dataset | None]:
-    """The sources, and the data set if the input is one. Folders skip `earlier_outputs`."""
-    if len(inputs) == 1:
-        if dataset := find_dataset(inputs[0], options):
-            paths = [Path(record["file_name"]) for record in dataset.records]
-            # A folder of one's own pictures, some of them labelled, may hold videos too.
-            is_labelme = dataset.layout == "labelme"
-            found = _expand(str(resolve(inputs[0])), earlier_outputs) if is_labelme else []
-            videos = [file for file in found if file.suffix.lower() in VIDEO_SUFFIXES]
-            wanted = [record["name"] for record in dataset.records] + [v.stem for v in videos]
-            names = unique_names(paths + videos, wanted)
-            return list(
-                starmap(Source, zip_longest(paths + videos, names, dataset.records))
-            ), dataset
-    elif labels := next((text for text in inputs if text.lower().endswith(".json")), None):
-        raise InputError(f"{labels}: a data set must be the only INPUT, since it sets the classes")
-
-    files = {}
-    for text in inputs:
-        if not (found := _expand(text, earlier_outputs)):
-            raise InputError(f"{text}: no pictures or videos there")
-        files.update({file.resolve(): file for file in found})
-    paths = list(files.values())
+    """The sources, and the data set if the input is one. What `out` holds is no source."""
+    dataset, files = None, None
+    if len(inputs) > 1:
+        if labels := next((text for text in inputs if text.lower().endswith(".json")), None):
+            raise InputError(f"{labels}: a data set must be the only INPUT, as it sets the classes")
+    elif resolve(inputs[0]).is_dir():
+        dataset, files = _read_folder(inputs[0], options, out)
+    elif dataset := find_dataset(inputs[0], options):
+        refuse(dataset, dataset.problems)
+    if dataset:
+        paths = [Path(record["file_name"]) for record in dataset.records]
+        names = unique_names(paths, [record["name"] for record in dataset.records])
+        return list(map(Source, paths, names, dataset.records)), dataset
+    files = files or [file for text in inputs for file in expand(text, out)]
+    paths = list({file.resolve(): file for file in files}.values())
     return list(map(Source, paths, unique_names(paths, [path.stem for path in paths]))), None
 
 
-def _expand(text: str, skipped: Sequence[Path]) -> list[Path]:
+def expand(text: str, out: Path | None = None) -> list[Path]:
+    """The pictures and videos of a file, a folder or a glob, without earlier predictions' own."""
     path = Path(text).expanduser()
     if path.is_file() or not (path.exists() or glob.escape(text) != text):
         return [path]  # if it is missing, that is reported in its turn
     matches = [path] if path.is_dir() else map(Path, sorted(glob.glob(str(path), recursive=True)))  # noqa: PTH207
-    skipped = [folder.resolve() for folder in skipped]
-    return [
-        file
-        for match in matches
-        for file in (find_files(match, SUFFIXES) if match.is_dir() else [match])
-        if file.suffix.lower() in SUFFIXES and not any(map(file.resolve().is_relative_to, skipped))
+    files, places = [], {out} if out else set()
+    for match in matches:
+        found = find_files(match, SUFFIXES) if match.is_dir() else [match]
+        files += [file for file in found if file.suffix.lower() in SUFFIXES]
+        folders = {file.parent for file in found}
+        places |= {p for folder in folders for p in folder.parents if p.is_relative_to(match)}
+    skipped = [f.resolve() for place in places for f in output_folders(place, earlier_kinds(place))]
+    files = [file for file in files if not any(map(file.resolve().is_relative_to, skipped))]
+    if not files:
+        raise InputError(f"{text}: no pictures or videos there")
+    return files
+
+
+def with_all_classes(dataset: Dataset, model: LabelSpace) -> Dataset:
+    """A list of pictures with no labels says how to number classes, but not which may occur."""
+    if dataset.kind not in ("", "coco") or any(r["pan_seg_file_name"] for r in dataset.records):
+        return dataset
+    channels = find_channels(model, dataset.labels)
+    listed = [c for c in dataset.labels.categories if c.id in channels and c != UNLABELLED]
+    known = {model.categories[channel] for channel in channels.values()} | {UNLABELLED}
+    free_ids = count(max([*model.by_id, *dataset.labels.by_id]) + 1)
+    others = [
+        replace(c, id=next(free_ids)) if c.id in dataset.labels.by_id else c
+        for c in model.categories
+        if c not in known
     ]
+    return replace(dataset, labels=LabelSpace(listed + others, model.background))
+
+
+def _read_folder(name: str, options: ReadOptions, out: Path) -> tuple[Dataset | None, list[Path]]:
+    """The data set that a folder is, or else its photos. A label file alone makes it none."""
+    folder = resolve(name)
+    try:
+        dataset = find_dataset(name, options)
+    except InputError as error:
+        if options.format or options.images:
+            raise
+        logger.info(f"Taking {name} as a folder of pictures, as it is no data set: {error}")
+        dataset = None
+    labels = {Path(r["pan_seg_file_name"] or "") for r in dataset.records} if dataset else set()
+    has_masks = any(file.suffix.lower() in PICTURE_SUFFIXES for file in labels)
+    is_laid_out = has_masks or options.images or (folder / "annotations").is_dir()
+    if not dataset or not (is_laid_out or dataset.kind):
+        return None, expand(str(folder), out)
+
+    pictures = [Path(record["file_name"]) for record in dataset.records]
+    listed = {file.resolve() for file in (*pictures, *labels)}
+    places = {folder, *(picture.parent for picture in pictures)}
+    unlisted = [
+        file
+        for place in sorted(filter(Path.is_dir, places))
+        for file in sorted(place.glob("[!.]*"))
+        if file.suffix.lower() in SUFFIXES and file.resolve() not in listed
+    ]
+    return (None, pictures + unlisted) if unlisted or dataset.problems else (dataset, [])

@@ -6,18 +6,21 @@ from typing import Any
 import cv2
 import numpy as np
 
+from sunet.io.drafts import DESCRIPTION
 from sunet.io.pictures import open_image
 from sunet.structures.segments import Segment
+from sunet.utils.errors import InputError
 
 # How our prediction files begin. Any other JSON at the same path may be someone's labels.
-OPENING = b'{"info": {"description": "Predicted by sunet"}, "annotations": ['
+OPENING = f'{{"info": {{"description": "{DESCRIPTION}"'
+LONGEST_SIDE = {".jpg": 65_500, ".png": 1_000_000}
 
 
-def is_prediction_file(path: Path) -> bool:
+def is_prediction_file(path: Path, opening: str = OPENING) -> bool:
     if not path.is_file():
         return False
     with path.open("rb") as file:
-        return file.read(len(OPENING)) == OPENING
+        return file.read(len(opening)) == opening.encode()
 
 
 def prediction_folders(json_file: Path) -> tuple[Path, Path]:
@@ -29,6 +32,19 @@ def ids_to_rgb(ids: np.ndarray) -> np.ndarray:
     """(H, W) ids -> (H, W, 3) uint8, with id = R + 256·G + 65536·B."""
     octets = np.ascontiguousarray(ids, dtype="<i4").view(np.uint8).reshape(*ids.shape, 4)
     return cv2.cvtColor(octets, cv2.COLOR_RGBA2RGB)
+
+
+def encode_id_png(ids: np.ndarray) -> bytes:
+    """(H, W) ids -> a PNG file's content."""
+    octets = np.ascontiguousarray(ids, dtype="<i4").view(np.uint8).reshape(*ids.shape, 4)
+    return encode_bgr(cv2.cvtColor(octets, cv2.COLOR_RGBA2BGR), ".png")
+
+
+def encode_bgr(bgr: np.ndarray, suffix: str) -> bytes:
+    """(H, W, 3) uint8 -> the content of a picture file."""
+    if max(bgr.shape) > LONGEST_SIDE[suffix]:
+        raise InputError(f"a {suffix} file holds at most {LONGEST_SIDE[suffix]:,} pixels in a row")
+    return cv2.imencode(suffix, bgr)[1].tobytes()
 
 
 def rgb_to_ids(rgb: np.ndarray) -> np.ndarray:

@@ -1,53 +1,142 @@
 """Video files as streams of RGB frames."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
+from fractions import Fraction
 from pathlib import Path
+from typing import IO, Any, NamedTuple
 
-import cv2
+import av
 import numpy as np
 
 from sunet.utils.errors import InputError
 
+VIDEO_SUFFIXES = frozenset(
+    {".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm", ".mpg", ".mpeg", ".wmv", ".mts", ".flv"}
+)
+TICK = Fraction(1, 90_000)  # seconds; the unit of time in the videos that we write
+# VP9 plays in every build of Chromium, and unlike H.264 it allows odd sizes.
+CODEC = "libvpx-vp9"
+CODEC_OPTIONS = {"deadline": "realtime", "cpu-used": "8", "crf": "30", "b": "0", "g": "120"}
+
+
+class Frame(NamedTuple):
+    """A decoded frame, and the seconds at which it appears and disappears."""
+
+    decoded: av.VideoFrame
+    start: Fraction
+    end: Fraction
+
+    def pixels(self) -> np.ndarray:
+        """(H, W, 3) RGB, turned as a player shows it."""
+        rgb = self.decoded.to_ndarray(format="rgb24")
+        return np.ascontiguousarray(np.rot90(rgb, round(self.decoded.rotation / 90)))
+
 
 class VideoReader:
-    """Attributes: `rate` in frames per second, and the `length` that the file states."""
+    """Yields every frame that can be decoded, and then raises `InputError` if any was damaged.
+
+    Attributes:
+        rate: frames per second, on average.
+        length: the number of frames that the header states, which may be wrong or 0.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._capture = cv2.VideoCapture(str(path.absolute()), cv2.CAP_FFMPEG)
-        self.rate = self._capture.get(cv2.CAP_PROP_FPS) or 25.0
-        self.length = max(int(self._capture.get(cv2.CAP_PROP_FRAME_COUNT)), 0)
+        with self._open() as container:
+            stream = container.streams.video[0]
+            self.rate = stream.average_rate or stream.guessed_rate or Fraction(25)
+            self.length = stream.frames
 
-    def __iter__(self) -> Iterator[np.ndarray]:
-        count = 0
-        while (frame := self._capture.read()[1]) is not None:
-            count += 1
-            yield cv2.cvtColor(frame, cv2.COLOR_BGR2RGB)
-        self._capture.release()
-        if count == 0:
-            cause = "not a video, or a damaged one" if self.path.exists() else "no such file"
-            raise InputError(f"{self.path}: {cause}")
-        if count < 0.9 * self.length - 1:  # some containers only estimate their length
-            raise InputError(f"{self.path}: ends after {count} of its {self.length} frames")
+    def __iter__(self) -> Iterator[Frame]:
+        faults: list[str] = []
+        count, start, end, origin = 0, Fraction(-1), Fraction(0), None
+        with self._open() as container:
+            for decoded in _decode(container, faults):
+                unit = decoded.time_base or container.streams.video[0].time_base
+                stated = None if decoded.pts is None else decoded.pts * unit
+                origin = stated if origin is None else origin
+                # Some containers state no times, or state them in the order of decoding.
+                start = end if stated is None or stated - origin <= start else stated - origin
+                end = start + (decoded.duration * unit or 1 / self.rate)
+                count += 1
+                yield Frame(decoded, start, end)
+        if faults or not count:
+            cause = faults[0] if faults else "it holds no picture"
+            raise InputError(f"{self.path}: is damaged ({cause}); {count} frames could be read")
+
+    def _open(self) -> Any:
+        try:
+            container = av.open(str(self.path.absolute()))
+        except OSError as error:
+            raise InputError(f"{self.path}: cannot be read ({error.strerror})") from None
+        except av.FFmpegError:
+            raise InputError(f"{self.path}: not a video, or a damaged one") from None
+        if not container.streams.video:
+            container.close()
+            raise InputError(f"{self.path}: holds no video")
+        return container
+
+
+def _decode(container: Any, faults: list[str]) -> Iterator[av.VideoFrame]:
+    packets = container.demux(video=0)
+    while True:
+        packet, frames = None, []
+        try:
+            with _logged_errors(faults):  # Matroska's reader tells of a cut file in no other way
+                packet = next(packets, None)
+            if packet is None:
+                return
+            frames = packet.decode()
+        except av.FFmpegError as error:
+            faults.append(error.strerror or str(error))
+        if any(part.is_corrupt for part in (packet, *frames) if part is not None):
+            faults.append("a frame is incomplete")
+        yield from frames
+
+
+@contextmanager
+def _logged_errors(faults: list[str]) -> Iterator[None]:
+    level, skips_repeats = av.logging.get_level(), av.logging.get_skip_repeated()
+    av.logging.set_level(av.logging.ERROR)
+    av.logging.set_skip_repeated(False)
+    try:
+        with av.logging.Capture() as lines:
+            yield
+        faults += [message.strip() for _, _, message in lines]
+    finally:
+        av.logging.set_level(level)
+        av.logging.set_skip_repeated(skips_repeats)
 
 
 class VideoWriter:
-    """An MPEG-4 file, of the size of the first frame that it is given."""
+    """An MP4 that browsers play, of the size of the first frame that it is given."""
 
-    def __init__(self, path: Path, rate: float) -> None:
-        self.path = path
-        self.rate = rate
-        self._writer: cv2.VideoWriter | None = None
+    def __init__(self, file: Path | IO[bytes], rate: Fraction | int) -> None:
+        self._container: Any = av.open(file, "w", format="mp4")
+        self._stream = self._container.add_stream(CODEC, rate, CODEC_OPTIONS, time_base=TICK)
+        self._rate = Fraction(rate)
+        self._durations: dict[int, int] = {}  # in ticks, by start, of the frames in the encoder
+        self._count = 0
 
-    def add(self, frame: np.ndarray) -> None:
-        if self._writer is None:
-            self.path.parent.mkdir(parents=True, exist_ok=True)
-            codec, size = cv2.VideoWriter.fourcc(*"mp4v"), frame.shape[1::-1]
-            self._writer = cv2.VideoWriter(str(self.path.absolute()), codec, self.rate, size)
-            if not self._writer.isOpened():
-                raise InputError(f"{self.path}: cannot be written")
-        self._writer.write(cv2.cvtColor(frame, cv2.COLOR_RGB2BGR))
+    def add(self, rgb: np.ndarray, timed_like: Frame | None = None) -> None:
+        if not self._count:
+            self._stream.height, self._stream.width = rgb.shape[:2]
+            self._stream.codec_context.colorspace = 5  # BT.601, by which RGB is converted
+        steady = self._count / self._rate, (self._count + 1) / self._rate
+        start, end = (timed_like.start, timed_like.end) if timed_like else steady
+        frame = av.VideoFrame.from_ndarray(rgb, format="rgb24")
+        frame.pts, frame.time_base = round(start / TICK), TICK
+        self._durations[frame.pts] = round((end - start) / TICK)
+        self._count += 1
+        self._write(frame)
 
     def close(self) -> None:
-        if self._writer is not None:
-            self._writer.release()
+        if self._count:
+            self._write(None)
+        self._container.close()
+
+    def _write(self, frame: av.VideoFrame | None) -> None:
+        for packet in self._stream.encode(frame):
+            packet.duration = self._durations.pop(packet.pts, 0)
+            self._container.mux(packet)

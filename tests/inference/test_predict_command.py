@@ -9,7 +9,7 @@ from PIL import Image
 
 import sunet
 from sunet.io.naming import unique_names
-from tests.support import load_ids, official_pq, save_picture, write_panoptic
+from tests.support import load_ids, official_pq, read_all, save_picture, write_panoptic
 
 
 def image_ids(out):
@@ -41,6 +41,38 @@ def test_unlabelled_test_splits_keep_their_ids(checkpoint, scenes, tmp_path, run
     listing = write_panoptic(tmp_path / "coco", edit=lambda content: content.pop("annotations"))
     run("predict", checkpoint, listing, "--out", tmp_path / "out")
     assert image_ids(tmp_path / "out") == [0, 1, 2]
+
+
+def test_a_file_with_no_labels_does_not_narrow_the_classes(checkpoint, scene, tmp_path, run):
+    image = {"id": 5, "file_name": scene.name, "height": 128, "width": 256}
+    content = {"images": [image], "categories": [{"id": 7, "name": "car"}]}
+    (listing := tmp_path / "image_info_test.json").write_text(json.dumps(content))
+    run("predict", checkpoint, listing, "--images", scene.parent, "--out", tmp_path / "out")
+    (predicted,) = read_all(tmp_path / "out" / "panoptic.json")[1]
+    found = {segment.name: segment.category for segment in predicted.segments}
+    assert (found["car"], found["sky"]) == (7, 23) and "road" in found
+
+
+@pytest.mark.parametrize("shape", [{"bbox": [0, 0, 5, 5]}, {"segmentation": [[0, 0, 9, 0, 9, 9]]}])
+def test_a_json_beside_photos_hides_none_of_them(checkpoint, tmp_path, run, shape):
+    for name in "abc":
+        save_picture(tmp_path / "in" / f"{name}.jpg")
+    content = {
+        "images": [{"id": 1, "file_name": "a.jpg"}],
+        "annotations": [{"id": 1, "image_id": 1, "category_id": 1, **shape}],
+        "categories": [{"id": 1, "name": "car"}],
+    }
+    (tmp_path / "in" / "annotations.json").write_text(json.dumps(content))
+    run("predict", checkpoint, tmp_path / "in", "--out", tmp_path / "out")
+    assert image_ids(tmp_path / "out") == ["a", "b", "c"]
+    assert len(read_all(tmp_path / "out" / "panoptic.json")[0].labels) == 19
+
+
+def test_a_picture_too_wide_for_a_jpeg_is_done(checkpoint, tmp_path, run):
+    save_picture(tmp_path / "strip.png", 8, 76800)
+    run("predict", checkpoint, tmp_path / "strip.png", "--out", tmp_path / "out")
+    for folder in ("panoptic", "overlays"):
+        assert Image.open(tmp_path / "out" / folder / "strip.png").size == (76800, 8)
 
 
 def test_files_folders_and_globs(checkpoint, scene, tmp_path, run):
@@ -102,9 +134,9 @@ def test_inputs_and_other_peoples_files_are_never_overwritten(checkpoint, tmp_pa
 @pytest.mark.parametrize("out", ["", "results"])
 def test_a_second_run_does_not_read_the_firsts_outputs(checkpoint, tmp_path, run, out):
     save_picture(tmp_path / "x.jpg")
-    for _ in range(2):
-        run("predict", checkpoint, tmp_path, "--out", tmp_path / out)
-    assert image_ids(tmp_path / out) == ["x"]
+    for folder in (out, out, "elsewhere"):
+        run("predict", checkpoint, tmp_path, "--out", tmp_path / folder)
+        assert image_ids(tmp_path / folder) == ["x"]
 
 
 def test_a_video_gives_a_video(checkpoint, scenes, tmp_path, run):

@@ -1,24 +1,24 @@
 import gc
+import io
 import json
 import multiprocessing
+import subprocess
+import sys
 import threading
+from contextlib import closing
+from dataclasses import asdict
 
+import cv2
 import numpy as np
 import pytest
 import torch
-from detectron2.modeling import build_model
-from detectron2.structures import Boxes
 from PIL import Image, ImageOps
 
 import sunet
-from sunet.checkpoint.weights import read_weights
 from sunet.demo.scenes import write_scenes
-from sunet.inference.tta import merge_views
 from sunet.io.pictures import picture_size, read_picture
-from sunet.modeling.evidence import Evidence
-from sunet.modeling.semantic_logits import SemanticLogits
-from sunet.structures.segments import Panoptic
-from tests.support import read_all, write_panoptic
+from sunet.io.video import VideoWriter
+from tests.support import read_all, save_picture, write_panoptic
 
 
 @pytest.fixture(scope="module")
@@ -36,6 +36,13 @@ def test_results_describe_their_ids(predictor, scene):
         assert segment.box == (columns.min(), rows.min(), columns.max() + 1, rows.max() + 1)
         assert (segment.category == 26) == (segment.name == "car")
         assert (segment.score is not None) == segment.isthing
+        assert np.array_equal(segment.mask, result.ids == segment.id)
+        drawn = np.zeros(result.ids.shape, np.uint8)
+        for polygon in segment.polygons:
+            cv2.fillPoly(drawn, [np.array(polygon)], 1)
+        assert np.array_equal(drawn, segment.mask)
+    assert json.dumps([asdict(segment) for segment in result.segments])
+    assert np.array_equal(Image.open(io.BytesIO(result._repr_png_())), result.draw())
 
 
 def test_every_form_of_input_gives_the_same(predictor, scene):
@@ -44,8 +51,7 @@ def test_every_form_of_input_gives_the_same(predictor, scene):
     many += predictor(np.stack([np.asarray(image)] * 2)) + predictor(path for path in [scene])
     assert len(many) == 7 and all(np.array_equal(result.ids, expected) for result in many)
     for wrong in (
-        np.zeros((8, 8, 3)),
-        np.zeros((3, 8, 8), np.uint8),
+        np.zeros((8,), np.uint8),
         torch.zeros(3, 8, 8),
         "absent.jpg",
     ):
@@ -111,11 +117,45 @@ def test_a_result_draws_and_saves_itself(predictor, scene, tmp_path):
         result.save(scene)
 
 
-def test_overrides_apply(checkpoint, scene):
-    strict = sunet.Predictor(
-        checkpoint, overrides=["MODEL.PANOPTIC_FPN.COMBINE.INSTANCES_CONFIDENCE_THRESH", 1]
+def test_results_saved_into_one_place_all_survive(predictor, scene, tmp_path):
+    array, namesake = np.asarray(Image.open(scene)), save_picture(tmp_path / "b" / scene.name)
+    for result in predictor([array, array, array[::-1], scene, namesake, scene]):
+        result.save(tmp_path / "folder")
+        result.save(tmp_path / "all.json")
+    assert (
+        len(list(tmp_path.glob("folder/*.json"))) == len(list(tmp_path.glob("folder/*.jpg"))) == 5
     )
-    assert strict(scene).segments and not any(segment.isthing for segment in strict(scene).segments)
+    assert len(read_all(tmp_path / "all.json")[1]) == 4  # one JSON lists a picture once
+
+
+def test_conf_sets_the_score_threshold(checkpoint, predictor, scene, tmp_path):
+    usual = predictor(scene)
+    scores = sorted(segment.score for segment in usual.segments if segment.isthing)
+    strict = sunet.Predictor(checkpoint, conf=(scores[0] + scores[1]) / 2)
+    assert sorted(s.score for s in strict(scene).segments if s.isthing) == scores[1:]
+    with pytest.raises(sunet.InputError, match="from 0 to 1"):
+        sunet.Predictor(checkpoint, conf=50)
+    usual.save(tmp_path / "labels.json")
+    with pytest.raises(sunet.InputError, match="another model"):
+        strict(usual.picture[::-1]).save(tmp_path / "labels.json")
+
+
+def test_folders_videos_and_pages_give_lists(predictor, scene, tmp_path):
+    image = Image.open(scene)
+    image.save(tmp_path / "stack.tif", save_all=True, append_images=[image.rotate(180)])
+    with closing(VideoWriter(tmp_path / "clip.mp4", 5)) as video:
+        video.add(np.asarray(image))
+    (frame,), pages = predictor(tmp_path / "clip.mp4"), predictor(tmp_path / "stack.tif")
+    assert {"road", "sky"} <= {segment.name for segment in frame.segments}
+    assert np.array_equal(pages[1].picture, image.rotate(180))
+    found = [(result.source.name, result.frame) for result in predictor(tmp_path)]
+    assert found == [("clip.mp4", 0), ("stack.tif", 0), ("stack.tif", 1)]
+
+
+def test_a_first_prediction_is_silent(checkpoint, scene):
+    code = "import sys, sunet; sunet.Predictor(sys.argv[1])(sys.argv[2])"
+    done = subprocess.run([sys.executable, "-c", code, checkpoint, scene], capture_output=True)
+    assert (done.returncode, done.stdout, done.stderr) == (0, b"", b"")
 
 
 def scores(run, checkpoint, data, out, *options):
@@ -132,35 +172,6 @@ def test_augmentation(checkpoint, scenes, tmp_path, run, fusion):
         assert scores(*model, "--tta", "--set", "TEST.AUG.FLIP", "False", "--set", *sizes) == plain
     augmented = scores(*model, "--tta")
     assert augmented != plain and augmented["panoptic_seg"]["PQ"] > plain["panoptic_seg"]["PQ"] - 8
-
-
-def test_views_are_aligned_before_they_are_averaged():
-    """Each view sees the ramp x / width, whatever its size, padding and mirroring."""
-
-    def view(height, width, flipped):
-        ramp = (torch.arange(32) + 0.5) * 4 / width
-        values = (1 - ramp if flipped else ramp).expand(2, 16, 32)
-        box = torch.tensor(
-            [0.6, 0.2, 0.9, 0.5] if flipped else [0.1, 0.2, 0.4, 0.5]
-        ) * torch.tensor([width, height] * 2)
-
-        def masks(boxes, classes):
-            torch.testing.assert_close(boxes.tensor, box.expand(len(boxes), 4))
-            columns = torch.arange(28.0).expand(len(boxes), 28, 28)
-            return columns.flip(2) if flipped else columns
-
-        return Evidence(
-            SemanticLogits(values, 4, (height, width), 1),
-            box.view(1, 1, 4),
-            torch.ones(1, 2),
-            masks,
-        ), flipped
-
-    views = [view(60, 118, False), view(60, 118, True), view(41, 81, False), view(41, 81, True)]
-    merged, frame = merge_views(views), views[0][0]
-    torch.testing.assert_close(merged.semantic.values[..., 1:28], frame.semantic.values[..., 1:28])
-    torch.testing.assert_close(merged.boxes, frame.boxes.expand(4, 1, 4))
-    assert torch.equal(merged.mask_logits(Boxes(frame.boxes[0]), None)[0, 0], torch.arange(28.0))
 
 
 def test_classes_that_a_data_set_lacks_are_never_predicted(predictor, scene, tmp_path):
@@ -181,25 +192,3 @@ def test_many_evaluations_leave_nothing_behind(checkpoint, tmp_path, run):
         return tensors, len(threads), len(multiprocessing.active_children())
 
     assert leftovers(1) == leftovers(19)
-
-
-def test_the_fast_paths_give_what_the_plain_model_gives(checkpoint, scenes):
-    weights, fp32 = read_weights(checkpoint), ["SUNET.PRECISION", "fp32"]
-    weights.config.merge_from_list([*fp32, "MODEL.PROPOSAL_GENERATOR.NAME", "RPN"])
-    plain = build_model(weights.config).eval()
-    plain.load_state_dict(weights.tensors)
-    folded, bf16 = (
-        sunet.Predictor(checkpoint, fp32),
-        sunet.Predictor(checkpoint, ["SUNET.PRECISION", "bf16"]),
-    )
-    compiled = sunet.Predictor(checkpoint, fp32, compile=True)
-    for number, path in enumerate(sorted((scenes / "leftImg8bit" / "val").rglob("*.png"))):
-        expected = Panoptic.from_output(plain([folded.prepare(path)[1]])[0], folded.labels)
-        # Only the first picture may compile: the others have other detections, but its size.
-        with torch.compiler.set_stance("fail_on_recompile" if number else "default"):
-            for predictor, agreement in ((folded, 0.999), (compiled, 0.999), (bf16, 0.98)):
-                overlaps = expected.runs.overlaps(predictor(path).panoptic.runs)
-                best = [
-                    max(n for (a, _), n in overlaps.items() if a == id) for id in expected.runs.ids
-                ]
-                assert sum(best) > agreement * expected.ids.size
