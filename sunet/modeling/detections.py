@@ -25,7 +25,7 @@ def detect(
         `pred_boxes`, `scores` and `pred_classes`, best first.
     """
     rows, classes = (scores[:, :-1] > threshold).nonzero().unbind(dim=1)
-    found, scores = Boxes(boxes[rows, classes]), scores[rows, classes]
+    found, scores = Boxes(boxes[rows, classes].nan_to_num()), scores[rows, classes]
     found.clip(size)
     kept = batched_nms(found.tensor, scores, classes * int(not across_classes), nms_threshold)
     return Instances(size, pred_boxes=found, scores=scores, pred_classes=classes)[kept]

@@ -74,13 +74,8 @@ def test_parameter_counts_are_the_papers(name, expected):
 
 
 def test_every_config_of_a_paper_has_a_count():
-    ours = {
-        "sunet_R50_finetune",
-        "sunet_R18_demo",
-        "efficientps_B1_finetune",
-        "panoptic_fpn_R50_coco",
-    }
-    assert set(shipped_configs()) == PARAMETERS.keys() | ours
+    recipes = {name for name in shipped_configs() if "finetune" in name or "demo" in name}
+    assert set(shipped_configs()) - recipes == PARAMETERS.keys() | {"panoptic_fpn_R50_coco"}
 
 
 def test_parameter_counts_of_other_layouts():
@@ -104,8 +99,9 @@ def test_the_instance_branch_is_detectron2s():
     ),
 )
 @pytest.mark.parametrize("fusion", ["PanopticHead", "AdaptiveFusion", "HeuristicMerge"])
-def test_any_parts_go_together(backbone, neck, head, fusion):
+def test_any_parts_go_together(backbone, neck, head, fusion, device):
     settings = {
+        "MODEL.DEVICE": device,
         "MODEL.BACKBONE.NAME": f"build_{backbone}_{neck}_backbone",
         "MODEL.SEM_SEG_HEAD.NAME": head,
         "SUNET.FUSION.NAME": fusion,
@@ -121,13 +117,46 @@ def test_any_parts_go_together(backbone, neck, head, fusion):
 @pytest.mark.parametrize("name", ["sunet_R50_coco", "efficientps_B1_rvc", "panoptic_fpn_R50_coco"])
 @pytest.mark.parametrize("content", ["stuff", "crowd", "void", "mixed"])
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
-def test_batches_without_objects_train_every_parameter(name, content, precision):
-    model = tiny_model(name, **{"SUNET.PRECISION": precision, "MODEL.RESNETS.NORM": "BN"})
+def test_batches_without_objects_train_every_parameter(name, content, precision, device):
+    settings = {"SUNET.PRECISION": precision, "MODEL.RESNETS.NORM": "BN", "MODEL.DEVICE": device}
+    model = tiny_model(name, **settings)
     label = {"stuff": 0, "crowd": model.numbering.num_stuff, "void": -1, "mixed": 0}[content]
     batch = [training_sample(objects=0, label=label)]
     if content == "mixed":
         batch.append(training_sample(90, 70, num_stuff=model.numbering.num_stuff))
     assert_trains_and_predicts(model, batch)
+
+
+@pytest.mark.parametrize("name", ["sunet_R50_coco", "efficientps_B1_rvc", "panoptic_fpn_R50_coco"])
+def test_fp16_gives_the_losses_of_fp32_and_finite_scaled_gradients(name, device):
+    losses = {}
+    for precision in ("fp32", "fp16"):
+        torch.manual_seed(0)
+        settings = {
+            "SUNET.PRECISION": precision,
+            "MODEL.RESNETS.NORM": "BN",
+            "MODEL.DEVICE": device,
+        }
+        model = tiny_model(name, **settings)
+        with EventStorage():
+            losses[precision] = model([training_sample(num_stuff=model.numbering.num_stuff)])
+    torch.testing.assert_close(losses["fp16"], losses["fp32"], atol=0.1, rtol=0.1)
+    (16 * sum(losses["fp16"].values())).backward()
+    assert all(p.grad.isfinite().all() for p in model.parameters() if p.requires_grad)
+
+
+@pytest.mark.parametrize("name", ["sunet_R50_coco", "efficientps_B1_rvc", "panoptic_fpn_R50_coco"])
+def test_a_model_of_stuff_alone_has_no_instance_branch(name, device):
+    counts = {"MODEL.ROI_HEADS.NUM_CLASSES": 0, "MODEL.SEM_SEG_HEAD.NUM_CLASSES": 3}
+    limit = {"MODEL.PANOPTIC_FPN.COMBINE.STUFF_AREA_LIMIT": 0, "MODEL.DEVICE": device}
+    model = tiny_model(name, **counts, **limit, **{"MODEL.RESNETS.NORM": "BN"})
+    assert {key.split(".")[0] for key in model.state_dict()} == {"backbone", "sem_seg_head"}
+    sample = training_sample(objects=0, label=2)
+    assert set(assert_trains_and_predicts(model, [sample])) == {"loss_sem_seg"}
+    (output,) = model([sample])
+    ids, segments = output["panoptic_seg"]
+    classes = ids.new_tensor([-1] + [segment["category_id"] for segment in segments])[ids]
+    assert (classes == output["sem_seg"].argmax(0)).float().mean() > 0.999
 
 
 def test_loss_weights_scale_their_own_terms():

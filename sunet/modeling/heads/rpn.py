@@ -17,6 +17,7 @@ from sunet.structures.box_masks import Size
 from sunet.structures.segments import MAX_SEGMENTS
 
 MOST_PROPOSALS = 4 * MAX_SEGMENTS
+LIKELY = -1.0  # the logit of an anchor with about one chance in four
 
 ScoredAnchors = tuple[list[Boxes], list[Tensor], list[Tensor]]
 
@@ -121,11 +122,13 @@ class SparseRPN(RPN):
         ]
 
     def likely_proposals(self, scored: ScoredAnchors, size: Size, wanted: Tensor) -> Instances:
-        """One image's proposals from every anchor that is more likely an object than not.
+        """One image's proposals from every anchor that may well be an object.
 
         There are none unless the boolean `wanted` is set, which is how a traced graph skips them.
         """
-        counts = [((logits > 0).sum() * wanted).clamp(max=MOST_PROPOSALS) for logits in scored[1]]
+        counts = [
+            ((logits > LIKELY).sum() * wanted).clamp(max=MOST_PROPOSALS) for logits in scored[1]
+        ]
         boxes, scores = self._decode(scored, counts)
         return self._suppress([b[0] for b in boxes], [s[0] for s in scores], size, MOST_PROPOSALS)
 
@@ -150,7 +153,9 @@ class SparseRPN(RPN):
         """NMS within each level of one image, then the best of all levels. It can be traced."""
         kept = []
         for corners, logits in zip(boxes, scores):
-            level = Instances(size, proposal_boxes=Boxes(corners), objectness_logits=logits.float())
+            level = Instances(
+                size, proposal_boxes=Boxes(corners.nan_to_num()), objectness_logits=logits.float()
+            )
             level.proposal_boxes.clip(size)
             level = level[level.proposal_boxes.nonempty(self.min_box_size).nonzero()[:, 0]]
             kept.append(
