@@ -4,7 +4,6 @@ import numpy as np
 from detectron2.config import CfgNode
 from detectron2.data import detection_utils
 from detectron2.data import transforms as T
-
 from detectron2.utils.registry import Registry
 
 from sunet.structures.segments import Panoptic

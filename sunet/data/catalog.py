@@ -1,43 +1,49 @@
-"""From what the user typed, a registered name, a JSON or a folder, to a `Dataset`."""
+"""From what the user typed, a file, a folder or a registered name, to a `Dataset`."""
 
 import gc
 import os
-import re
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
+from itertools import islice
 from pathlib import Path
-from typing import Any
 
-from sunet.data.formats.benchmarks import apply_benchmark_rules, find_vistas_json
-from sunet.data.formats.cityscapes import read_cityscapes, read_kitti
-from sunet.data.formats.coco_instances import read_coco_instances
-from sunet.data.formats.coco_panoptic import read_coco_panoptic
-from sunet.data.formats.labelme import read_labelme
-from sunet.data.formats.viper import read_viper
-from sunet.data.records import Dataset, ReadOptions
-from sunet.io.coco_panoptic import is_prediction_file
-from sunet.io.files import read_json
+import numpy as np
+from tqdm import tqdm
+
+from sunet.data.formats import FORMATS, Format
+from sunet.data.formats.base import decode_objects, split_folders
+from sunet.data.formats.coco import parse_coco
+from sunet.data.orientation import fit_to_pictures
+from sunet.data.records import Dataset, ReadOptions, Record
+from sunet.data.registry import entered_dataset, read_registered
+from sunet.io.pictures import check_pixel_limit
+from sunet.structures.labels import UNLABELLED, LabelSpace
+from sunet.structures.segments import BACKGROUND, VOID, Panoptic
 from sunet.utils.errors import InputError, name_some
-
-FOLDER_READERS: list[Callable[[Path, ReadOptions], Dataset | None]] = [
-    read_cityscapes,
-    read_kitti,
-    read_viper,
-]
+from sunet.utils.system import map_in_threads
 
 
-def open_dataset(name: str, options: ReadOptions | None = None) -> Dataset:
-    dataset = find_dataset(name, options or ReadOptions())
+def open_dataset(name: str | os.PathLike, options: ReadOptions | None = None) -> Dataset:
+    """List a data set's classes and images. Its faults are collected in `problems`."""
+    name, options = os.fspath(name), options or ReadOptions()
+    dataset = find_dataset(name, options)
     if dataset is None:
-        raise InputError(
-            f"{name}: not a data set. Expected a COCO JSON, or a folder in a layout of docs/data.md"
-            if Path(name).exists()
-            else f"{name}: no such file, folder or registered data set"
-        )
+        raise InputError(_not_a_dataset(name, options))
     if not dataset.records and not dataset.problems:
         raise InputError(f"{name}: the data set has no images")
     return dataset
+
+
+def open_datasets(names: Sequence[str], options: ReadOptions) -> list[Dataset]:
+    """`options.format` applies to those that are laid out so, of which there must be one."""
+    fits = [bool(options.format and _locate(resolve(name), options)) for name in names]
+    return [
+        open_dataset(name, options if fit or not any(fits) else replace(options, format=None))
+        for name, fit in zip(names, fits)
+    ]
 
 
 def find_dataset(name: str, options: ReadOptions) -> Dataset | None:
@@ -45,113 +51,142 @@ def find_dataset(name: str, options: ReadOptions) -> Dataset | None:
     path = resolve(name)
     if options.images and not options.images.is_dir():
         raise InputError(f"{options.images}: no such folder of images")
-    if path.is_dir():
-        dataset = _read_folder(path, options)
-    elif path.suffix.lower() == ".json":
-        dataset = read_json_dataset(path, options)
-    else:
-        dataset = None if path.exists() else _read_registered(name, options)
-    return dataset and replace(dataset, name=name)
+    with _garbage_collector_paused():
+        if not path.exists():
+            if entered := entered_dataset(name):
+                return replace(entered, name=name)
+            dataset = read_registered(name, options)
+        elif found := _locate(path, options):
+            dataset = _read_split(path, *found, options)
+        else:
+            dataset = None
+    if dataset is None:
+        return None
+    follows_exif = dataset.layout in FORMATS and FORMATS[dataset.layout].follows_exif
+    dataset = fit_to_pictures(replace(dataset, name=name), options, follows_exif)
+    return _settle_unlabelled(dataset, options)
 
 
 def own_validation_split(dataset: Dataset, options: ReadOptions) -> Dataset | None:
     """The labelled validation split of the folder that `dataset` is the training split of."""
-    one_file = dataset.kind != "wilddash" and not resolve(dataset.name).is_dir()
-    if one_file or dataset.layout == "labelme":
+    if not dataset.has_validation:
         return None
-    other = find_dataset(dataset.name, replace(options, split="val"))
-    ours, theirs = (
-        {r["pan_seg_file_name"] for r in d.records} - {None} if d else set()
-        for d in (dataset, other)
-    )
-    return other if theirs and not theirs & ours else None
+    format = dataset.layout if options.format else None
+    other = open_dataset(dataset.name, replace(options, split="val", format=format))
+    return other if other.has_labels or other.problems else None
+
+
+def objects_per_image(dataset: Dataset) -> list[list[int]]:
+    """The category ids of each image's things, crowds aside. Reads pixels only if it must."""
+    format, labels = FORMATS.get(dataset.layout), dataset.labels
+    list_objects = partial(format.list_objects if format else decode_objects, labels=labels)
+    objects = map_in_threads(list_objects, dataset.records)
+    return list(tqdm(objects, "Reading labels", len(dataset.records), leave=False, disable=None))
 
 
 def resolve(name: str) -> Path:
     """A relative path that does not exist is also sought under $DETECTRON2_DATASETS."""
     path = Path(name).expanduser()
     under_root = Path(os.environ.get("DETECTRON2_DATASETS", "datasets")).expanduser() / path
-    return under_root if under_root.exists() and not path.exists() else path
+    path = under_root if under_root.exists() and not path.exists() else path
+    # Resolved only where needed: a link's own name may be what tells the layout.
+    return path.resolve() if path.name in ("", "..") else path
 
 
-def read_json_dataset(path: Path, options: ReadOptions, png_folder: Path | None = None) -> Dataset:
-    """A COCO panoptic or instances file."""
-    with parsed_coco(path) as (content, is_panoptic):
-        if is_panoptic:
-            dataset = read_coco_panoptic(path, content, options, png_folder=png_folder)
-            return apply_benchmark_rules(dataset, options)
-        return read_coco_instances(path, content, options)
+def _locate(path: Path, options: ReadOptions) -> tuple[Format, dict[str, Path]] | None:
+    """The first format that claims the path or its train/ and val/, and where each split is."""
+    if options.format and options.format not in FORMATS:
+        raise InputError(f"--format {options.format} is unknown. Use {', '.join(sorted(FORMATS))}")
+    candidates = split_folders(path)
+    for format in [FORMATS[options.format]] if options.format else FORMATS.values():
+        folders = {split: f for split, f in candidates.items() if format.detect(f, options)}
+        if len(folders) < 2 and format.detect(path, options):
+            return format, format.splits(path, options)
+        if folders:
+            return format, {s: _pick(format.splits(f, options), s) for s, f in folders.items()}
+    return None
+
+
+def _pick(places: dict[str, Path], split: str) -> Path:
+    """What has only one split gives that for either."""
+    return places.get(split) or next(iter(places.values()))
+
+
+def _read_split(
+    path: Path, format: Format, places: dict[str, Path], options: ReadOptions
+) -> Dataset:
+    dataset = format.read(_pick(places, options.split), options)
+    if len(places) < 2:
+        return dataset
+    if options.split == "val" and not dataset.lists_classes:
+        dataset = _with_training_classes(format, places, options) or dataset
+    return replace(dataset, has_validation=True)
+
+
+def _with_training_classes(
+    format: Format, places: dict[str, Path], options: ReadOptions
+) -> Dataset | None:
+    """A validation split has its training split's classes, even those that it happens to lack."""
+    training = format.read(places["train"], replace(options, split="train"))
+    if training.problems:
+        return None
+    known = options.known.by_id if options.known else {}
+    dataset = format.read(
+        places["val"], replace(options, known=LabelSpace((known | training.labels.by_id).values()))
+    )
+    categories = (training.labels.by_id | dataset.labels.by_id).values()
+    return replace(dataset, labels=LabelSpace(categories))
+
+
+def _settle_unlabelled(dataset: Dataset, options: ReadOptions) -> Dataset:
+    """Apply the format's default, or the options, to pixels and pictures that have no label."""
+    background = dataset.labels.background
+    if options.unlabelled:
+        background = options.unlabelled == "background"
+    for record in dataset.records:
+        record["unlabelled"] = BACKGROUND if background else VOID
+    if options.keep_empty and dataset.has_labels:
+        for record in dataset.records:
+            if not record["pan_seg_file_name"]:
+                record["pan_seg_file_name"] = record["file_name"]
+                record["decode"], record["segments_info"] = decode_empty, ()
+    if background == dataset.labels.background:
+        return dataset
+    classes = (category for category in dataset.labels.categories if category != UNLABELLED)
+    return replace(dataset, labels=LabelSpace(classes, background))
+
+
+def decode_empty(record: Record, labels: LabelSpace) -> Panoptic:
+    size = record["height"], record["width"]
+    if not all(size):
+        raise InputError("cannot be read")
+    check_pixel_limit(*size, record["file_name"])
+    return Panoptic(np.full(size, record["unlabelled"], dtype=np.int32), {})
+
+
+def _not_a_dataset(name: str, options: ReadOptions) -> str:
+    """What was found, and what would be read."""
+    path = resolve(name)
+    if not path.exists():
+        return f"{name}: no such file, folder or registered data set"
+    found = f"It is a {path.suffix} file"
+    if path.is_dir():
+        entries = [entry for entry in sorted(path.iterdir()) if not entry.name.startswith(".")]
+        folders = [f"{entry.name}/" for entry in entries if entry.is_dir()]
+        files = islice((entry for entry in path.rglob("*.*") if entry.is_file()), 10_000)
+        counts = Counter(file.suffix.lower() for file in files if file.suffix).most_common()
+        kinds = name_some(f"{count:,} {suffix}" for suffix, count in counts)
+        found = f"It holds {kinds or 'no'} files" + (
+            f", in {name_some(folders)}" if folders else ""
+        )
+    formats = [FORMATS[options.format]] if options.format else FORMATS.values()
+    layouts = "".join(f"\n  {format.name}: {format.expects}" for format in formats)
+    return f"{name}: not a data set. {found}. These layouts are read (--format):{layouts}"
 
 
 @contextmanager
-def parsed_coco(path: Path) -> Iterator[tuple[dict[str, Any], bool]]:
-    """The file's content, and whether it is panoptic. Malformed entries raise `InputError`."""
-    with _garbage_collector_paused():
-        content = read_json(path)
-        if isinstance(content, dict) and "shapes" in content:
-            raise InputError(f"{path}: one labelme file, not a data set. Give its folder")
-        if not isinstance(content, dict) or not {"images", "annotations"} & content.keys():
-            kind = (
-                "a bare list, such as detection results" if isinstance(content, list) else "a JSON"
-            )
-            raise InputError(
-                f"{path}: {kind} with no `images`, `annotations` or segments; not COCO"
-            )
-        try:
-            annotations = content.get("annotations") or []
-            is_panoptic = not annotations or any("segments_info" in a for a in annotations)
-            if not is_panoptic and not any(a.get("segmentation") for a in annotations):
-                raise InputError(
-                    f"{path}: has no segments, only boxes or captions. Export polygons or masks"
-                )
-            yield content, is_panoptic
-        except InputError:
-            raise
-        except KeyError as error:
-            raise InputError(f"{path}: an entry lacks the field {error}. Add it") from None
-        except (TypeError, ValueError, AttributeError, OverflowError) as error:
-            raise InputError(
-                f"{path}: a field is not of the type that COCO has ({error})"
-            ) from None
-
-
-def _read_folder(folder: Path, options: ReadOptions) -> Dataset | None:
-    # Resolved only where needed: a link's own name may be what tells the layout.
-    folder = folder.resolve() if folder.name in ("", "..") else folder
-    for reader in FOLDER_READERS:
-        if dataset := reader(folder, options):
-            return dataset
-    if vistas := find_vistas_json(folder, options):
-        return read_json_dataset(vistas, options)
-    listed = [
-        file
-        for place in (folder, folder / "annotations")
-        for file in sorted(place.glob("*.json"))
-        if not file.name.startswith(".") and not is_prediction_file(file)
-    ]
-    files = [file for file in listed if re.search("panoptic|instances|annotations", file.name)]
-    if not files:
-        if dataset := read_labelme(folder, options):
-            return dataset
-        files = [file for file in listed if b'"annotations"' in file.read_bytes()]
-    for word in ("panoptic", options.split):
-        files = [file for file in files if word in file.name] or files
-    if len(files) > 1:
-        raise InputError(f"{folder}: holds several label files. Name one: {name_some(files)}")
-    return read_json_dataset(files[0], options) if files else None
-
-
-def _read_registered(name: str, options: ReadOptions) -> Dataset | None:
-    """Read the original files of a registered set. Detectron2's prepared ones are not needed."""
-    from sunet.data.registry import find_registered  # imports torch, which paths do without
-
-    found = find_registered(name)
-    if found is None or isinstance(found, Dataset):
-        return found
-    if found.json_file is None:
-        return read_cityscapes(found.pictures, options)
-    options = replace(options, images=options.images or found.pictures)
-    return read_json_dataset(found.json_file, options, found.png_folder)
+def parsed_coco(path: Path) -> Iterator[tuple[dict, bool]]:
+    yield parse_coco(path)
 
 
 @contextmanager

@@ -10,21 +10,18 @@ import numpy as np
 from tqdm import tqdm
 
 from sunet.data.catalog import open_dataset
-from sunet.data.formats.coco import needs_stuff
-from sunet.data.formats.coco_panoptic import listed_segments
 from sunet.data.records import (
     Dataset,
     ReadOptions,
     Record,
     check_same_size,
-    in_label_file,
     read_record_picture,
     read_truth,
 )
-from sunet.io.pictures import picture_size
-from sunet.structures.labels import name_key
-from sunet.structures.segments import Panoptic
+from sunet.structures.labels import UNLABELLED, name_key
+from sunet.structures.segments import VOID, Panoptic
 from sunet.utils.errors import InputError, name_some
+from sunet.utils.problems import Problem, problems_in
 from sunet.utils.system import map_in_threads
 
 logger = logging.getLogger(__name__)
@@ -58,104 +55,113 @@ def check_stuff_names(datasets: list[Dataset], options: ReadOptions) -> None:
 
 def labelled_part(dataset: Dataset, *, needs_pictures: bool = True) -> Dataset:
     """The images that have labels. Refuses a set with faults that show without decoding."""
-    records = [record for record in dataset.records if record["pan_seg_file_name"]]
-    problems = list(dataset.problems) or _without_labels(dataset, records)
+    records, problems = dataset.labelled_records(), _listed_problems(dataset)
     if needs_pictures:
-        problems += _summarize_missing(dataset, [_listing_faults(dataset, r) for r in records])
+        problems += _summarize_missing(dataset, [p for r in records for p in _missing_files(r)])
     refuse(dataset, problems)
-    if skipped := len(dataset.records) - len(records):
-        logger.warning(f"{dataset.name}: leaving out {skipped} images that have no labels")
-    return replace(dataset, records=records)
+    for note in notes_on(dataset):
+        logger.warning(f"{dataset.name}: {note}")
+    return replace(dataset, records=records, notes=())
+
+
+def notes_on(dataset: Dataset) -> list[str]:
+    """What was skipped or assumed."""
+    skipped = len(dataset.records) - len(dataset.labelled_records())
+    note = (
+        f"Leaving out {skipped:,} images that have no labels. If they show nothing but "
+        "background, give --keep-empty"
+    )
+    return [*dataset.notes, note] if skipped and dataset.has_labels else list(dataset.notes)
 
 
 def check_before_training(dataset: Dataset, *, whole: bool) -> None:
     """Decode the labelled set `whole`, or else an even sample of at most `QUICK_PIXELS`."""
+    if dataset.labels.stuff == (UNLABELLED,) and dataset.records[0]["unlabelled"] == VOID:
+        raise InputError(
+            f"{dataset.name}: has no stuff, so with --unlabelled ignore nothing shows a model "
+            "where its things end. Leave that option out for training"
+        )
     pixels = sum(record["height"] * record["width"] for record in dataset.records)
     records = dataset.records[:: 1 if whole else pixels // QUICK_PIXELS + 1]
-    refuse(dataset, [fault for faults in _inspect(dataset, records) for fault in faults])
+    refuse(dataset, _inspect(dataset, records, lambda *_: None))
 
 
-def find_problems(dataset: Dataset, visit: Visitor) -> list[str]:
+def find_problems(dataset: Dataset, visit: Visitor) -> list[Problem]:
     """Decode everything. `visit` is called, from several threads, with each sound image."""
-    records = [record for record in dataset.records if record["pan_seg_file_name"]]
-    problems = [*dataset.problems, *_without_labels(dataset, records), *without_things(dataset)]
-    return problems + _summarize_missing(dataset, _inspect(dataset, records, visit))
+    found = _summarize_missing(dataset, _inspect(dataset, dataset.labelled_records(), visit))
+    return list(dict.fromkeys(_listed_problems(dataset) + found))
 
 
-def without_things(dataset: Dataset) -> list[str]:
-    if dataset.labels.things or dataset.problems:
-        return []
-    cause = "every class is stuff or has `isthing` 0, as CVAT and Datumaro write it"
-    return [needs_stuff(dataset.name, cause, [c.name for c in dataset.labels.stuff])]
+def without_things(dataset: Dataset) -> list[Problem]:
+    return []
 
 
-def refuse(dataset: Dataset, problems: Sequence[str]) -> None:
+def refuse(dataset: Dataset, problems: Sequence[Problem]) -> None:
     if len(problems) == 1:
-        raise InputError(problems[0])
+        raise InputError(str(problems[0]))
     if problems:
         lines = [f"{dataset.name} has {len(problems)} problems:", *problems[:PROBLEMS_SHOWN]]
         more = ["... `sunet check` lists them all"] if len(problems) > PROBLEMS_SHOWN else []
-        raise InputError("\n  ".join(lines + more))
+        raise InputError("\n  ".join(map(str, lines + more)))
 
 
-def _without_labels(dataset: Dataset, labelled: list[Record]) -> list[str]:
-    cause = "has no labels: no image has segments or annotations. It can only be predicted"
-    return [] if labelled or dataset.problems else [f"{dataset.name}: {cause}"]
+def _listed_problems(dataset: Dataset) -> list[Problem]:
+    if dataset.problems or dataset.has_labels:
+        return list(dataset.problems)
+    cause = "has no labels: no image has segments or annotations"
+    return [Problem(dataset.name, cause, "It can only be predicted")]
 
 
-def _listing_faults(dataset: Dataset, record: Record) -> list[str]:
-    """Missing files, and faults in the JSON's list of segments."""
+def _missing_files(record: Record) -> list[Problem]:
     files = dict.fromkeys([record["file_name"], str(record["pan_seg_file_name"])])
-    faults = [_missing(file) for file in files if not os.path.isfile(file)]  # noqa: PTH113 (faster)
-    if dataset.layout == "coco_panoptic" and (listed := listed_segments(record, dataset.labels)[1]):
-        faults += in_label_file(record, listed)
-    return faults
+    return [_missing(file) for file in files if not os.path.isfile(file)]  # noqa: PTH113 (faster)
 
 
-def _missing(file: str) -> str:
-    return f"{file}: no such file. Restore it, or take its image out of the data set"
+def _missing(file: str) -> Problem:
+    return Problem(file, "no such file", "Restore it, or take its image out of the data set")
 
 
-def _summarize_missing(dataset: Dataset, per_image: list[list[str]]) -> list[str]:
-    """All faults, with one line in place of many if no picture at all was found."""
-    faults = [fault for image in per_image for fault in image]
-    pictures = [r["file_name"] for r in dataset.records if r["pan_seg_file_name"]]
-    missing = set(map(_missing, pictures))
-    if not pictures or not missing <= set(faults):
-        return faults
-    summary = f"{pictures[0]}: no such file, nor is any other picture of {dataset.name} there"
-    return [
-        f"{summary}. Say where they are with --images DIR",
-        *(f for f in faults if f not in missing),
-    ]
+def _summarize_missing(dataset: Dataset, problems: list[Problem]) -> list[Problem]:
+    """The problems, with one in place of many if no picture at all was found."""
+    pictures = [record["file_name"] for record in dataset.labelled_records()]
+    missing = set(map(_missing, pictures)) if problems else set()
+    if not missing or not missing <= set(problems):
+        return problems
+    cause = f"no such file, nor is any other picture of {dataset.name} there"
+    summary = Problem(pictures[0], cause, "Say where they are with --images DIR")
+    return [summary, *(problem for problem in problems if problem not in missing)]
 
 
-def _inspect(
-    dataset: Dataset, records: list[Record], visit: Visitor | None = None
-) -> list[list[str]]:
-    """The faults of each record."""
+def _inspect(dataset: Dataset, records: list[Record], visit: Visitor) -> list[Problem]:
+    """Decode the records' pictures and labels."""
+    with_segments = []
 
-    def faults_of(record: Record) -> list[str]:
-        faults = _listing_faults(dataset, record)
+    def problems_of(record: Record) -> list[Problem]:
+        problems = _missing_files(record)
 
-        def attempt(file: str | None, step: Callable[..., Any], *arguments: Any) -> Any:
+        def attempt(file: str, step: Callable[..., Any], *arguments: Any) -> Any:
             try:
-                return None if _missing(str(file)) in faults else step(*arguments)
+                return None if _missing(file) in problems else step(*arguments)
             except InputError as error:
-                faults.extend(line for line in str(error).splitlines() if line not in faults)
+                problems.extend(problems_in(error, file))
                 return None
 
         label_file = str(record["pan_seg_file_name"])
         picture = attempt(record["file_name"], read_record_picture, record)
-        truth = attempt(label_file, read_truth, record, dataset.labels)
-        size = truth.ids.shape if truth else None
-        if size is None and label_file.lower().endswith(".png"):
-            size = attempt(label_file, picture_size, label_file)
-        if size and picture is not None:
-            attempt(label_file, check_same_size, record, size, picture.shape)
-        if visit and not faults:
+        # Where no file states the size, shapes cannot be drawn without their picture.
+        is_sized = record["height"] or picture is not None
+        truth = attempt(label_file, read_truth, record, dataset.labels) if is_sized else None
+        if truth and picture is not None:
+            attempt(label_file, check_same_size, record, truth.ids.shape, picture.shape)
+        if not problems:
+            with_segments.append(any(not segment.iscrowd for segment in truth.segments))
             visit(record, picture, truth)
-        return faults
+        return problems
 
-    checked = map_in_threads(faults_of, records)
-    return list(tqdm(checked, "Checking", len(records), unit="image", leave=False, disable=None))
+    checked = map_in_threads(problems_of, records)
+    progress = tqdm(checked, "Checking", len(records), unit="image", leave=False, disable=None)
+    problems = [problem for found in progress for problem in found]
+    if with_segments and not any(with_segments) and not (problems or dataset.problems):
+        cause = "no image has a segment, crowds aside, so there is nothing to learn or to score"
+        problems.append(Problem(dataset.name, cause, "Check the export and its list of classes"))
+    return problems

@@ -1,8 +1,8 @@
 """Choosing the pictures of a training set on which to validate."""
 
+import hashlib
 import math
 import re
-import hashlib
 from collections import Counter
 from collections.abc import Iterator
 

@@ -5,16 +5,22 @@ import hashlib
 import io
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, TypedDict
 
 import numpy as np
 
 from sunet.io.files import read_json
-from sunet.io.pictures import open_image, picture_size, read_picture
+from sunet.io.pictures import open_image, read_picture
+from sunet.structures.joint_labels import common_name
 from sunet.structures.labels import LabelSpace, name_key
-from sunet.structures.segments import Panoptic
+from sunet.structures.runs import Runs
+from sunet.structures.segments import VOID, Meaning, Panoptic
 from sunet.utils.errors import InputError
+from sunet.utils.problems import Problem, ProblemError, problems_in, refusal
+
+CHOICES = {"unlabelled": ("background", "ignore"), "exif": ("apply", "ignore")}
 
 
 class Record(TypedDict):
@@ -28,6 +34,8 @@ class Record(TypedDict):
     pan_seg_file_name: str | None  # the file with the labels; None if the image has none
     segments_info: Any  # whatever else `decode` needs
     decode: "Decoder"
+    unlabelled: int  # the id that `decode` gives to pixels without a label: BACKGROUND or VOID
+    as_stored: bool  # whether the labels lie on the stored pixels of a photo that EXIF turns
 
 
 Decoder = Callable[[Record, LabelSpace], Panoptic]
@@ -61,11 +69,24 @@ class ReadOptions:
     keep_empty: bool = False
     exif: str | None = None
 
-    def stuff_keys(self) -> set[str] | None:
-        """The `name_key` of each stuff class, if they are known."""
+    def __post_init__(self) -> None:
+        for option, choices in CHOICES.items():
+            if (value := getattr(self, option)) and value not in choices:
+                raise InputError(f"--{option} is {value!r}; use {' or '.join(choices)}")
+
+    @property
+    def tells_stuff(self) -> bool:
+        return self.stuff is not None or self.known is not None
+
+    def is_stuff(self, name: str) -> bool:
+        """Whether `stuff`, or else `known`, has a stuff class of this name."""
         if self.stuff is not None:
-            return set(map(name_key, self.stuff))
-        return None if self.known is None else {name_key(c.name) for c in self.known.stuff}
+            return name_key(name) in map(name_key, self.stuff)
+        return name_key(common_name(name)) in self._known_stuff
+
+    @cached_property
+    def _known_stuff(self) -> set[str]:
+        return {name_key(common_name(c.name)) for c in (self.known.stuff if self.known else ())}
 
 
 @dataclass(frozen=True)
@@ -74,17 +95,32 @@ class Dataset:
 
     Attributes:
         name: as the user gave it.
-        layout: which reader it came from.
+        layout: the name of the format that read it.
+        labels: its classes, and whether its unlabelled pixels are background.
         problems: faults met while reading. They are collected so that all can be told at once.
         kind: the benchmark, if it is a known one, for `SUNET.DATA.PER_SET`.
+        notes: sentences on what was skipped or assumed.
+        has_validation: whether the same name also stands for a validation split.
+        lists_classes: False where the classes are only those that happen to be drawn.
     """
 
     name: str
     layout: str
     labels: LabelSpace
     records: list[Record]
-    problems: tuple[str, ...] = ()
+    problems: tuple[Problem, ...] = ()
     kind: str = ""
+    notes: tuple[str, ...] = ()
+    has_validation: bool = False
+    lists_classes: bool = True
+
+    @property
+    def has_labels(self) -> bool:
+        """False for a mere list of pictures, such as a benchmark's test split."""
+        return any(record["pan_seg_file_name"] for record in self.records)
+
+    def labelled_records(self) -> list[Record]:
+        return [record for record in self.records if record["pan_seg_file_name"]]
 
     def files(self) -> set[Path]:
         """Its pictures and label files."""
@@ -103,21 +139,18 @@ def make_record(
     width: int | None = None,
     segments_info: Any = (),
 ) -> Record:
-    """Without a stated size, the picture's header is read."""
-    if not (height and width):
-        try:
-            height, width = picture_size(picture)
-        except InputError:  # the checks report it, together with all else that is wrong
-            height, width = 0, 0
+    """`height` and `width` are those of the labels. `open_dataset` fills in missing ones."""
     return {
         "file_name": str(picture),
         "image_id": name if image_id is None else image_id,
         "name": name,
-        "height": int(height),
-        "width": int(width),
+        "height": height or 0,
+        "width": width or 0,
         "pan_seg_file_name": None if label_file is None else str(label_file),
         "segments_info": segments_info,
         "decode": decode,
+        "unlabelled": VOID,
+        "as_stored": False,
     }
 
 
@@ -129,16 +162,16 @@ def split_records(records: list[Record], count: int) -> tuple[list[Record], list
 
 
 def read_record_picture(record: Record) -> np.ndarray:
-    """(H, W, 3) RGB."""
+    """(H, W, 3) RGB, turned as the labels are."""
     path = record["file_name"]
-    if path != record["pan_seg_file_name"]:
-        return read_picture(path)
+    if not path.lower().endswith(".json"):
+        return read_picture(path, as_stored=record["as_stored"])
     with open_image(path, embedded(read_json(Path(path))["imageData"])) as image:
         return read_picture(image)
 
 
 def embedded(text: str) -> io.BytesIO:
-    """A file that labelme stored as base64. Damage shows when it is opened as a picture."""
+    """A file that is stored in another as base64. Damage shows when it is opened as a picture."""
     try:
         return io.BytesIO(base64.b64decode(text))
     except ValueError:
@@ -150,26 +183,38 @@ def read_truth(record: Record, labels: LabelSpace, picture: np.ndarray | None = 
     try:
         truth = record["decode"](record, labels)
     except InputError as error:
-        raise InputError("\n".join(in_label_file(record, str(error).splitlines()))) from None
+        raise ProblemError(*problems_in(error, *label_place(record))) from None
     if picture is not None:
         check_same_size(record, truth.ids.shape, picture.shape)
     return truth
 
 
-def in_label_file(record: Record, faults: list[str]) -> list[str]:
-    """Begin each fault with the label file, and with the image too where one file has many."""
+def label_place(record: Record) -> tuple[str, str]:
+    """The label file, and the image's name too unless the file is named after it."""
     file = str(record["pan_seg_file_name"])
-    place = file if Path(record["name"]).name in file else f"{file} (image {record['name']})"
-    return [fault if fault.startswith(file) else f"{place}: {fault}" for fault in faults]
+    return file, "" if Path(record["name"]).name in Path(file).name else record["name"]
+
+
+def panoptic_from_codes(
+    codes: np.ndarray, decode: Callable[[int], tuple[int, Meaning] | int]
+) -> Panoptic:
+    """From an (H, W) map of a format's own codes.
+
+    `decode` gives a code's segment id and meaning, or else VOID or BACKGROUND alone.
+    """
+    runs = Runs(codes)
+    decoded = [decode(code) for code in runs.ids.tolist()]
+    ids = [entry[0] if isinstance(entry, tuple) else entry for entry in decoded]
+    meanings = dict(entry for entry in decoded if isinstance(entry, tuple))
+    return Panoptic(runs.paint(np.array(ids, dtype=np.int32)), meanings)
 
 
 def check_same_size(record: Record, labels: tuple[int, ...], picture: tuple[int, ...]) -> None:
     if labels[:2] != picture[:2]:
         turned = labels[:2] == picture[1::-1]
-        fix = (
-            "Is one turned, perhaps by EXIF? Turn it back" if turned else "Export both at one size"
-        )
-        raise InputError(
-            f"{record['pan_seg_file_name']}: the labels' size is {labels[1]}×{labels[0]}, but "
-            f"{record['file_name']} is {picture[1]}×{picture[0]}. {fix}"
+        raise refusal(
+            str(record["pan_seg_file_name"]),
+            f"the labels' size is {labels[1]}×{labels[0]}, but {record['file_name']} is "
+            f"{picture[1]}×{picture[0]}",
+            "One was turned: turn it back" if turned else "Export both at one size",
         )

@@ -1,18 +1,15 @@
-"""Detectron2's catalogs: looking a name up, and entering one of our data sets."""
+"""Detectron2's catalogs: reading a registered name, and entering one of our data sets."""
 
+from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
 
 from detectron2.data import DatasetCatalog, MetadataCatalog
 
-from sunet.data.records import Dataset
+from sunet.data.formats.cityscapes import Cityscapes
+from sunet.data.formats.coco_panoptic import CocoPanoptic
+from sunet.data.formats.detectron2_dicts import read_dicts
+from sunet.data.records import Dataset, ReadOptions
 from sunet.utils.errors import InputError
-
-
-class RegisteredFiles(NamedTuple):
-    pictures: Path
-    json_file: Path | None = None  # None for Cityscapes, which is read as downloaded
-    png_folder: Path | None = None  # None where the PNGs lie beside the JSON
 
 
 def register_dataset(dataset: Dataset) -> str:
@@ -27,26 +24,30 @@ def register_dataset(dataset: Dataset) -> str:
     return name
 
 
-def find_registered(name: str) -> Dataset | RegisteredFiles | None:
+def entered_dataset(name: str) -> Dataset | None:
+    """The data set that `register_dataset` entered under this name, if any."""
+    return MetadataCatalog.get(name).get("sunet_dataset") if name in DatasetCatalog else None
+
+
+def read_registered(name: str, options: ReadOptions) -> Dataset | None:
+    """Panoptic sets are read from their original files, so need no preparing for Detectron2."""
     if name not in DatasetCatalog:
         return None
     metadata = MetadataCatalog.get(name)
-    if dataset := metadata.get("sunet_dataset"):
-        return dataset
-    pictures, json_file = metadata.get("image_root"), metadata.get("panoptic_json")
-    if pictures is None or json_file is None:
+    pictures = metadata.get("image_root") or metadata.get("image_dir")
+    panoptic = metadata.get("panoptic_json")
+    is_cityscapes = pictures and Path(pictures).parent.name == "leftImg8bit"
+    needed = pictures if is_cityscapes else panoptic or metadata.get("json_file")
+    if needed and not Path(needed).exists():
         raise InputError(
-            f"{name}: is registered without `panoptic_json` and `image_root`, so it is not a "
-            "panoptic data set. Give the path of its labels instead"
-        )
-    is_cityscapes = Path(pictures).parent.name == "leftImg8bit"
-    if not (needed := Path(pictures if is_cityscapes else json_file)).exists():
-        raise InputError(
-            f"{name}: {needed} does not exist. Set DETECTRON2_DATASETS to the folder that holds "
-            "cityscapes/ and coco/, or give the data set's path"
+            f"{name}: {needed} does not exist. For Detectron2's own names, set "
+            "DETECTRON2_DATASETS to the folder that holds cityscapes/ and coco/"
         )
     if is_cityscapes:
-        return RegisteredFiles(Path(pictures))
+        return Cityscapes().read(Path(pictures), options)
+    if not (panoptic and pictures):
+        return read_dicts(name, DatasetCatalog.get(name), metadata, options)
     # Detectron2 expects COCO's PNGs to have been moved out of annotations/.
-    pngs = Path(metadata.get("panoptic_root") or needed.with_suffix(""))
-    return RegisteredFiles(Path(pictures), needed, pngs if pngs.is_dir() else None)
+    pngs = Path(metadata.get("panoptic_root") or Path(panoptic).with_suffix(""))
+    options = replace(options, images=options.images or Path(pictures))
+    return CocoPanoptic().read(Path(panoptic), options, pngs if pngs.is_dir() else None)

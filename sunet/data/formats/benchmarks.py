@@ -1,14 +1,10 @@
 """Benchmarks that come as COCO panoptic: Mapillary Vistas, WildDash 2, and VIPER once converted."""
 
 from dataclasses import replace
-from functools import partial
-from pathlib import Path
 
-from sunet.data.formats.coco_panoptic import decode_panoptic, fold_segments
-from sunet.data.records import Dataset, ReadOptions, Record, split_records
+from sunet.data.records import Dataset, ReadOptions, split_records
 from sunet.structures.joint_labels import concept
-from sunet.structures.labels import Category, LabelSpace
-from sunet.structures.segments import VOID, Panoptic
+from sunet.structures.labels import LabelSpace
 from sunet.structures.standard_labels import VIPER
 
 # WildDash 2 labels 81 classes and evaluates 26. These others fold into one; the rest are void.
@@ -29,51 +25,27 @@ WILDDASH_FOLDS = {
 }
 WILDDASH_VALIDATION_SHARE = 0.2
 
-# The source data sets' ids, whatever they mean: decoding needs only to accept them.
-ANY_ID = LabelSpace(Category.named(id, str(id), isthing=True) for id in range(256))
 
-
-def find_vistas_json(folder: Path, options: ReadOptions) -> Path | None:
-    """Version 1.2's labels, in its own download or in that of 2.0, under a split or the root."""
-    for split in (folder, folder / ("training" if options.split == "train" else "validation")):
-        for labels in (split / "panoptic", split / "v1.2" / "panoptic"):
-            if found := sorted(labels.glob("panoptic_20*.json")):
-                return found[0]
-    return None
-
-
-def apply_benchmark_rules(dataset: Dataset, options: ReadOptions) -> Dataset:
-    """Know a benchmark by its classes, and read it as its organisers evaluate it."""
+def recognise_benchmark(dataset: Dataset, options: ReadOptions) -> Dataset:
+    """Know a benchmark by its classes, and keep those that its organisers evaluate."""
     names = {category.id: concept(category)[0] for category in dataset.labels.categories}
 
     def has(expected: dict[int, str]) -> bool:
         return expected.items() <= names.items()
 
-    if has({1: "bird", 2: "groundanimal", 3: "curb"}):
+    if has({1: "bird", 2: "groundanimal"}):
         return replace(dataset, kind="vistas")
     if has({1: "person", 90: "toothbrush", 92: "banner", 200: "rugmerged"}):
         return replace(dataset, kind="coco")
     if has({10: "infrastructure", 15: "mobilebarrier", 19: "trashcan"}):
-        return _folded(dataset, "viper", VIPER, {})
+        return replace(dataset, kind="viper", labels=VIPER)
     if has({34: "pickup", 35: "van", 36: "billboard", 38: "roadmarking"}):
         labels = LabelSpace(c for c in dataset.labels.categories if c.id in WILDDASH_EVALUATED)
-        dataset = _folded(dataset, "wilddash", labels, WILDDASH_FOLDS)
+        dataset = replace(dataset, kind="wilddash", labels=labels)
         if options.whole:
             return dataset
         count = max(round(WILDDASH_VALIDATION_SHARE * len(dataset.records)), 1)
         train, validation = split_records(dataset.records, count)
-        return replace(dataset, records=train if options.split == "train" else validation)
+        records = train if options.split == "train" else validation
+        return replace(dataset, records=records, has_validation=True)
     return dataset
-
-
-def _folded(dataset: Dataset, kind: str, labels: LabelSpace, folds: dict[int, int]) -> Dataset:
-    decode = partial(_decode_folded, folds)
-    records: list[Record] = [{**record, "decode": decode} for record in dataset.records]
-    return replace(dataset, layout=kind, kind=kind, labels=labels, records=records)
-
-
-def _decode_folded(folds: dict[int, int], record: Record, labels: LabelSpace) -> Panoptic:
-    listed = [segment for segment in record["segments_info"] if segment.get("id") != VOID]
-    return fold_segments(
-        decode_panoptic({**record, "segments_info": listed}, ANY_ID), labels, folds
-    )

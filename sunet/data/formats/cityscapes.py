@@ -1,77 +1,100 @@
-"""Cityscapes as downloaded, and KITTI, which uses its classes."""
+"""Cityscapes as downloaded, and its layout with other classes, as CVAT and Datumaro export it."""
 
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 from cityscapesscripts.helpers.labels import labels as official_labels
 
-from sunet.data.records import Dataset, Decoder, ReadOptions, Record, make_record
-from sunet.io.pictures import find_files, open_image
-from sunet.structures.labels import LabelSpace
+from sunet.data.formats.base import Format, split_folders
+from sunet.data.formats.label_maps import MaskClasses, read_label_map
+from sunet.data.formats.masks import sample_values
+from sunet.data.formats.pairing import Pair, label_files_in, pair_files
+from sunet.data.records import Dataset, ReadOptions, Record, make_record, panoptic_from_codes
+from sunet.io.pictures import open_image
+from sunet.structures.labels import LabelSpace, name_key
 from sunet.structures.segments import Meaning, Panoptic
 from sunet.structures.standard_labels import CITYSCAPES
 from sunet.utils.errors import InputError
 
 LAST_LABEL = max(label.id for label in official_labels)
+PICTURE_FOLDERS = ("leftImg8bit", "imgsFine/leftImg8bit")
+
+# From a value of a label PNG to its label, and its instance unless it has none.
+Unpack = Callable[[int], tuple[int, int | None]]
 
 
-def read_cityscapes(path: Path, options: ReadOptions) -> Dataset | None:
-    """`path` is the folder with leftImg8bit/ and gtFine/, or a split's folder in either."""
-    if path.parent.name in ("leftImg8bit", "gtFine") and path.is_dir():
+class Cityscapes(Format):
+    name = "cityscapes"
+    expects = "leftImg8bit/ and gtFine/"
+
+    def detect(self, path: Path, options: ReadOptions) -> bool:
+        return _is_split(path) or any((path / f).is_dir() for f in ("gtFine", "leftImg8bit"))
+
+    def splits(self, path: Path, options: ReadOptions) -> dict[str, Path]:
+        if _is_split(path):
+            return {"train": path}
+        trees = [tree for tree in (path / "gtFine", path / "leftImg8bit") if tree.is_dir()]
+        found = split_folders(trees[-1]) | split_folders(trees[0])
+        others = sorted(entry for entry in trees[0].iterdir() if entry.is_dir())
+        return found or {"train": others[0] if others else trees[0] / options.split}
+
+    def read(self, path: Path, options: ReadOptions) -> Dataset:
+        """`path` is a split's folder in leftImg8bit/ or in gtFine/."""
         root, split = path.parent.parent, path.name
-    elif (path / "leftImg8bit").is_dir() or (path / "gtFine").is_dir():
-        root, split = path, options.split
-    else:
-        return None
-    # The test split's label files mark only the ego vehicle and the image border.
-    label_folder = root / "gtFine" / split if split != "test" else None
-    suffixes = "_leftImg8bit", "_gtFine_instanceIds"
-    pictures = options.images or root / "leftImg8bit" / split
-    records = _pair(pictures, label_folder, suffixes, _decode_cityscapes, options)
-    return Dataset(str(path), "cityscapes", CITYSCAPES, records, kind="cityscapes")
-
-
-def read_kitti(path: Path, options: ReadOptions) -> Dataset | None:
-    """`path` holds image_2/ and, if labelled, instance/; or it holds such a folder per split."""
-    for folder in (path, path / options.split, path / "training"):
+        folders = [root / folder / split for folder in PICTURE_FOLDERS]
+        pictures = options.images or next(filter(Path.is_dir, folders), folders[0])
+        label_files = label_files_in(root / "gtFine" / split, {".png"}, "_gtFine_instanceIds")
+        own_classes = own_label_map(root)
         if (
-            (folder / "image_2").is_dir()
-            or any(folder.glob("instance/*_10.png"))
-            or (options.images and (folder / "instance").is_dir())
-        ):
-            pictures = options.images or folder / "image_2"
-            records = _pair(pictures, folder / "instance", ("", ""), _decode_kitti, options)
-            return Dataset(str(path), "kitti", CITYSCAPES, records, kind="kitti")
+            split == "test" and not own_classes
+        ):  # its files mark only the ego vehicle and the border
+            label_files = {}
+        pairs = pair_files(
+            label_files, pictures, ending="_leftImg8bit", with_unlabelled=not options.images
+        )
+        return read_street_scenes(path, self.name, pairs, _unpack, own_classes, options)
+
+
+def own_label_map(root: Path) -> Path | None:
+    """The file that lists an export's classes, unless there is none or they are Cityscapes'."""
+    for file in filter(Path.is_file, (root / "label_colors.txt", root / "label_color.txt")):
+        listed = [name_key(entry.name) for entry in read_label_map(file, by_color=False)]
+        official = [name_key(label.name) for label in official_labels if label.id >= 0]
+        return None if listed[: len(official)] == official else file
     return None
 
 
-def _pair(
-    pictures: Path,
-    labels: Path | None,
-    suffixes: tuple[str, str],
-    decode: Decoder,
+def read_street_scenes(
+    path: Path,
+    format: str,
+    pairs: list[Pair],
+    unpack: Unpack,
+    label_map: Path | None,
     options: ReadOptions,
-) -> list[Record]:
-    """Records by frame, which is a file's name less its suffix. Either file may be missing."""
-    picture_suffix, label_suffix = suffixes
-    picture_of = {
-        file.stem.removesuffix(picture_suffix): file
-        for file in (find_files(pictures) if pictures.is_dir() else ())
-    }
-    label_of = {
-        file.stem.removesuffix(label_suffix): file
-        for file in (find_files(labels, frozenset({".png"})) if labels and labels.is_dir() else ())
-        if file.stem.endswith(label_suffix)
-    }
-    # A folder that the user names may hold the pictures of other splits too.
-    frames = label_of.keys() if label_of and options.images else label_of.keys() | picture_of.keys()
-    records = []
-    for frame in sorted(frames):
-        picture = picture_of.get(frame, pictures / f"{frame}{picture_suffix}.png")
-        expected = labels / f"{frame}{label_suffix}.png" if labels and label_of else None
-        label_file = label_of.get(frame, expected)
-        records.append(make_record(picture, picture.stem, decode, label_file, image_id=frame))
-    return records
+) -> Dataset:
+    """The benchmark that `format` names or, given a `label_map`, a data set in its layout."""
+    if label_map is None:
+        decode = partial(_decode_official, unpack)
+        dataset = Dataset(str(path), format, CITYSCAPES, [], kind=format)
+    else:
+        classes = _own_classes(label_map, pairs, unpack, options)
+        decode = partial(_decode_own, unpack, classes)
+        dataset = Dataset(str(path), format, classes.labels, [])
+    # The benchmarks' frames have unique names, by which their evaluators know them.
+    records = [
+        make_record(
+            picture,
+            name if label_map else picture.stem,
+            decode,
+            label_file,
+            image_id=name if label_map else name.rpartition("/")[2],
+        )
+        for name, picture, label_file in pairs
+    ]
+    return replace(dataset, records=records)
 
 
 def read_codes(record: Record) -> np.ndarray:
@@ -82,28 +105,56 @@ def read_codes(record: Record) -> np.ndarray:
         return np.asarray(image)
 
 
-def _decode_cityscapes(record: Record, labels: LabelSpace) -> Panoptic:
+def _is_split(path: Path) -> bool:
+    return path.parent.name in ("leftImg8bit", "gtFine") and path.is_dir()
+
+
+def _unpack(value: int) -> tuple[int, int | None]:
     """A value is label × 1000 + instance, or the bare label for stuff and crowds."""
-    return Panoptic.from_codes(
-        read_codes(record), lambda v: _segment(*((v // 1000, v % 1000) if v >= 1000 else (v, None)))
-    )
+    return divmod(value, 1000) if value >= 1000 else (value, None)
 
 
-def _decode_kitti(record: Record, labels: LabelSpace) -> Panoptic:
-    """A value is label × 256 + instance, with instance 0 for crowds."""
-    codes = read_codes(record)
-    if codes.dtype == np.uint8:
-        raise InputError("has 8 bits where KITTI's instance labels have 16. Restore the original")
-    return Panoptic.from_codes(codes, lambda v: _segment(v // 256, v % 256 or None))
+def _own_classes(
+    label_map: Path, pairs: list[Pair], unpack: Unpack, options: ReadOptions
+) -> MaskClasses:
+    """Unless the options tell, stuff is what a sample of the masks never gives an instance."""
+    entries = read_label_map(label_map, by_color=False)
+    if options.tells_stuff:
+        return MaskClasses(entries, options.is_stuff, options)
+    seen = {unpack(value) for values in sample_values(pairs, 200) for value in values}
+    bare = {label for label, _ in seen} - {label for label, number in seen if number is not None}
+    stuff = {entry.name for entry in entries if entry.value in bare}
+    return MaskClasses(entries, stuff.__contains__, options)
 
 
-def _segment(label: int, instance: int | None) -> tuple[int, Meaning] | None:
+def _decode_own(
+    unpack: Unpack, classes: MaskClasses, record: Record, labels: LabelSpace
+) -> Panoptic:
+    """A thing with no instance is an object here, as these tools number objects from 0."""
+
+    def segment(value: int) -> tuple[int, Meaning] | int:
+        if (label := unpack(value)[0]) not in classes.values:
+            raise InputError(f"label {label} is not in label_colors.txt. Export both again")
+        return classes.segment(record, labels, label, value)
+
+    return panoptic_from_codes(read_codes(record), segment)
+
+
+def _decode_official(unpack: Unpack, record: Record, labels: LabelSpace) -> Panoptic:
     """Ids as in Cityscapes' own panoptic files. Instance numbers on stuff are dropped."""
-    category = CITYSCAPES.by_id.get(label)
-    if category is None:
-        if label > LAST_LABEL and label != 65:  # the licence plate, -1, wraps round to 65,535
-            raise InputError(f"{label} is no Cityscapes label. Restore the original file")
-        return None
-    if category.isthing and instance is not None:
-        return label * 1000 + instance, Meaning(category)
-    return label, Meaning(category, iscrowd=category.isthing)
+
+    def segment(value: int) -> tuple[int, Meaning] | int:
+        label, instance = unpack(value)
+        category = CITYSCAPES.by_id.get(label)
+        if category is None:
+            if label > LAST_LABEL and label != 65:  # the licence plate, -1, wraps round to 65,535
+                raise InputError(f"{label} is no Cityscapes label. Restore the original file")
+            return record["unlabelled"]
+        if category.isthing and instance is not None:
+            return label * 1000 + instance, Meaning(category)
+        return label, Meaning(category, iscrowd=category.isthing)
+
+    codes = read_codes(record)
+    if codes.dtype == np.uint8 and unpack is not _unpack:
+        raise InputError("has 8 bits where KITTI's instance labels have 16. Restore the original")
+    return panoptic_from_codes(codes, segment)

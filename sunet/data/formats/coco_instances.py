@@ -2,113 +2,130 @@
 
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Annotated
 
-import numpy as np
-from pycocotools import mask as rle
+from msgspec import Meta, Struct
 
-from sunet.data.formats.coco import Json, image_records, read_categories
-from sunet.data.formats.shapes import Shape, flatten_shapes
-from sunet.data.records import Dataset, ReadOptions, Record
-from sunet.io.pictures import check_pixel_limit
+from sunet.data.formats import coco
+from sunet.data.formats.classes import counted
+from sunet.data.formats.parsing import validate
+from sunet.data.formats.shapes import BOXES_NOTE, Region, Shape, ShapeFormat, decode_smaller_on_top
+from sunet.data.formats.stencils import Coordinate, box_outline, trace_polygons, trace_run_lengths
+from sunet.data.records import Dataset, ReadOptions
 from sunet.structures.labels import LabelSpace
-from sunet.structures.segments import Meaning, Panoptic, check_segment_limit
-from sunet.utils.errors import InputError
-
-# By this, CVAT's and Datumaro's files are known. Their `iscrowd` only means "stored as a mask".
-DATUMARO_LICENSES = [{"name": "", "id": 0, "url": ""}]
+from sunet.utils.problems import Problem, refusal
 
 
-def read_coco_instances(path: Path, content: Json, options: ReadOptions) -> Dataset:
-    problems: list[str] = []
-    labels = read_categories(path, content.get("categories", []), options, problems)
-    problems = [
-        problem.replace("the categories have", "an instances JSON, not a panoptic one, has")
-        for problem in problems
-    ]
-    records = image_records(path, content["images"], options, _decode, problems)
-    for record in records.values():
-        record["pan_seg_file_name"], record["segments_info"] = str(path), []
-    has_crowds = content.get("licenses") != DATUMARO_LICENSES
-    for annotation in content["annotations"]:
-        place = f"{path}: annotation {annotation.get('id')!r}"
-        category = labels.by_id.get(int(annotation["category_id"]))
-        if str(annotation["image_id"]) not in records:
-            problems.append(
-                f"{place} is of image {annotation['image_id']!r}, which is not in `images`. Add it"
-            )
-        elif category is None:
-            problems.append(
-                f"{place} has category_id {annotation['category_id']}, which is not listed. Add it"
-            )
-        elif not _encloses_pixels(annotation.get("segmentation")):
-            problems.append(
-                f"{place} has no mask, and no polygon of three points in pixels. Outline it"
-            )
+class _RunLengths(Struct):
+    size: tuple[int, int]
+    counts: str | list[Annotated[int, Meta(ge=0, le=2**32)]]
+
+
+class _Annotation(Struct):
+    image_id: int | str
+    category_id: int
+    id: int | str | None = None
+    # Polygons are nested lists, but some tools leave out the outer one.
+    segmentation: _RunLengths | list[list[Coordinate] | Coordinate] | None = None
+    bbox: list[float | None] | None = None
+    iscrowd: bool | None = None
+
+
+class CocoInstances(coco.CocoFormat, ShapeFormat):
+    name = "coco_instances"
+    expects = "a JSON of polygons or RLE masks, or a folder with one"
+    word = "instances"
+
+    def read(self, path: Path, options: ReadOptions) -> Dataset:
+        return read_coco_instances(path, coco.parse_coco(path)[0], options)
+
+
+def read_coco_instances(path: Path, content: coco.Json, options: ReadOptions) -> Dataset:
+    """Read what `parse_coco` returned."""
+    annotations = validate(content["annotations"], list[_Annotation], path, coco.FIX)
+    if annotations and not any(annotation.segmentation for annotation in annotations):
+        raise refusal(path, "has no segments, only boxes", "Export polygons or masks")
+    content = {**content, "categories": _without_root(content["categories"], annotations)}
+    unmarked = "an instances JSON, not a panoptic one, has no `isthing`"
+    labels, problems = coco.read_categories(path, content, options, unmarked)
+    records, faults = coco.image_records(path, content["images"], options, decode_smaller_on_top)
+    problems += faults
+    things = {category.id for category in labels.things}
+    flags = [bool(a.iscrowd) for a in annotations if a.category_id in things and a.segmentation]
+    has_crowds = coco.crowds_are_meant(content, flags)
+
+    shapes: dict[str, list[Shape]] = {id: [] for id in records}
+    empty, boxes = [], []
+    for annotation in annotations:
+        if fault := _fault(annotation, labels, has_image=str(annotation.image_id) in records):
+            problems.append(Problem(path, f"annotation {annotation.id!r} {fault[0]}", fault[1]))
+        elif shape := _read_shape(annotation, has_crowds):
+            shapes[str(annotation.image_id)].append(shape)
+            boxes += [f"id {annotation.id}"] * (shape.label is Region.BOX)
         else:
-            iscrowd = has_crowds and category.isthing and bool(int(annotation.get("iscrowd") or 0))
-            entry = category.id, iscrowd, annotation["segmentation"]
-            records[str(annotation["image_id"])]["segments_info"].append(entry)
-    return Dataset(str(path), "coco_instances", labels, list(records.values()), tuple(problems))
+            empty.append(f"id {annotation.id}")
+    for id, record in records.items():
+        # Tools list the pictures that nobody has labelled yet, just as they list empty ones.
+        if coco.is_predicted(content) or any(s.label is not Region.BOX for s in shapes[id]):
+            record["pan_seg_file_name"] = str(path)
+        record["segments_info"] = shapes[id]
+
+    notes = counted(len(empty), "Skipped annotations without an outline", empty)
+    notes += counted(len(boxes), BOXES_NOTE, boxes) + coco.notes_on(content, flags)
+    labels = LabelSpace(labels.categories, background=True)
+    return Dataset(
+        str(path), CocoInstances.name, labels, list(records.values()), tuple(problems), notes=notes
+    )
 
 
-def listed_meanings(record: Record, labels: LabelSpace) -> list[Meaning]:
-    return [Meaning(labels.by_id[id], iscrowd) for id, iscrowd, _ in record["segments_info"]]
+def _without_root(categories: list[coco.Json], annotations: list[_Annotation]) -> list[coco.Json]:
+    """Roboflow lists the project as one more category, which is the parent of the real ones."""
+    used = {annotation.category_id for annotation in annotations}
+    parents = [category.get("supercategory") for category in categories]
+    return [
+        c
+        for c in categories
+        if c["id"] in used or c.get("supercategory") != "none" or c.get("name") not in parents
+    ]
 
 
-def _encloses_pixels(segmentation: Any) -> bool:
-    """False for no polygon, for lines, and for coordinates from 0 to 1."""
-    if not segmentation or isinstance(segmentation, dict):
-        return bool(segmentation)
-    pieces = segmentation if isinstance(segmentation[0], list) else [segmentation]
-    return any(len(piece) >= 6 and max(piece) > 1 for piece in pieces)
+def _read_shape(annotation: _Annotation, has_crowds: bool) -> Shape | None:
+    """None if it covers no area."""
+    outline, iscrowd = annotation.segmentation or [], has_crowds and bool(annotation.iscrowd)
+    if isinstance(outline, _RunLengths):
+        trace = partial(trace_run_lengths, outline.size, outline.counts)
+        return Shape(annotation.category_id, trace, iscrowd=iscrowd)
+    if polygons := _polygons(annotation):
+        return Shape(annotation.category_id, partial(trace_polygons, polygons), iscrowd=iscrowd)
+    box = [side for side in annotation.bbox or () if side is not None and abs(side) < 1e7]
+    if len(box) == 4 and min(box[2:]) > 1:
+        return Shape(Region.BOX, partial(trace_polygons, [box_outline(*box)]))
+    return None
 
 
-def _decode(record: Record, labels: LabelSpace) -> Panoptic:
-    """The format has no depth order, so small shapes go over large ones: a cup over its table."""
-    size, entries = (record["height"], record["width"]), record["segments_info"]
-    check_pixel_limit(*size, record["pan_seg_file_name"])
-    check_segment_limit(sum(labels.by_id[entry[0]].isthing for entry in entries))
-    shapes = []
-    for number, (category_id, iscrowd, segmentation) in enumerate(entries if all(size) else ()):
-        if (code := _run_lengths(segmentation, size)) is not None:
-            shape = Shape(
-                Meaning(labels.by_id[category_id], iscrowd), number, partial(_paint, code)
-            )
-            shapes.append((-int(rle.area(code)), shape))
-    return flatten_shapes(record, [shape for _, shape in sorted(shapes, key=lambda pair: pair[0])])
+def _polygons(annotation: _Annotation) -> list[list[float]]:
+    """Those of three points or more."""
+    outline = annotation.segmentation if isinstance(annotation.segmentation, list) else []
+    nested = [piece for piece in outline if isinstance(piece, list)]
+    pieces = nested or [[number for number in outline if not isinstance(number, list)]]
+    return [piece for piece in pieces if len(piece) > 4]
 
 
-def _run_lengths(segmentation: Any, size: tuple[int, int]) -> Json | None:
-    """Any form of COCO segmentation as compressed RLE; None for polygons without area."""
-    try:
-        if isinstance(segmentation, dict):
-            if tuple(segmentation["size"]) != size:
-                raise InputError(
-                    f"a mask's size is {segmentation['size']}, but the image's is {list(size)}. "
-                    "Export both at one size"
-                )
-            is_compressed = isinstance(segmentation["counts"], str)
-            return segmentation if is_compressed else rle.frPyObjects(segmentation, *size)
-        pieces = segmentation if isinstance(segmentation[0], list) else [segmentation]
-        # pycocotools walks along every edge, so a far-off point would take it for ever.
-        reach = 4 * max(size)
-        points = [
-            np.array(piece, dtype=float).reshape(-1, 2).clip(-reach, reach) for piece in pieces
-        ]
-        polygons = [p.ravel().tolist() for p in points if len(p) > 2 and np.isfinite(p).all()]
-        return rle.merge(rle.frPyObjects(polygons, *size)) if polygons else None
-    except InputError:
-        raise
-    except (KeyError, TypeError, ValueError, OverflowError):
-        raise InputError("a `segmentation` is neither polygons nor RLE. Export it again") from None
+def _fault(annotation: _Annotation, labels: LabelSpace, has_image: bool) -> tuple[str, str] | None:
+    """What is wrong with an annotation, and the fix."""
+    if not has_image:
+        return f"is of image {annotation.image_id!r}, which is not in `images`", "Add it"
+    if annotation.category_id not in labels.by_id or annotation.category_id < 0:
+        return f"has category_id {annotation.category_id}, which is not listed", "Add it"
+    polygons = _polygons(annotation)
+    outline = annotation.segmentation
+    if any(len(piece) % 2 for piece in polygons):
+        return "has a polygon with an odd count of numbers", coco.FIX
+    if not polygons and isinstance(outline, list) and sum(isinstance(p, list) for p in outline) > 2:
+        return "has its points in pairs", "List each polygon as x0, y0, x1, y1, ..."
+    if polygons and all(0 < max(piece) <= 1 for piece in polygons):
+        return "has coordinates from 0 to 1", "Export them in pixels"
+    return None
 
 
-def _paint(code: Json, canvas: np.ndarray, id: int) -> None:
-    try:
-        mask = rle.decode(code)
-    except ValueError:
-        raise InputError("a mask's RLE is damaged. Export it again") from None
-    x, y, width, height = rle.toBbox(code).astype(int)
-    window = np.s_[y : y + height, x : x + width]
-    canvas[window][mask[window] > 0] = id
+listed_meanings = None  # until data/statistics.py uses catalog.objects_per_image

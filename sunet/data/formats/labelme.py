@@ -1,153 +1,173 @@
-"""A labelme folder: a JSON of shapes for each picture."""
+"""labelme: a JSON of shapes for each picture."""
 
 import math
-from collections import Counter
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
+from msgspec import Meta, Struct
 from PIL import Image, ImageDraw
 
-from sunet.data.formats.coco import Json, needs_stuff, pair_by_name
-from sunet.data.formats.shapes import Shape, flatten_shapes
-from sunet.data.records import Dataset, ReadOptions, Record, embedded, make_record
+from sunet.data.formats.classes import counted, needs_stuff
+from sunet.data.formats.pairing import find_pictures, name_in
+from sunet.data.formats.parsing import mentions, validate
+from sunet.data.formats.shapes import (
+    Region,
+    Shape,
+    ShapeFormat,
+    decode_later_on_top,
+    number_classes,
+)
+from sunet.data.formats.stencils import Coordinate, Size, Stencil, box_around, read_embedded_mask
+from sunet.data.records import Dataset, ReadOptions, embedded, make_record
 from sunet.io.coco_panoptic import is_prediction_file, prediction_folders
 from sunet.io.files import read_json
-from sunet.io.pictures import find_files, open_image
-from sunet.structures.labels import UNLABELLED, Category, LabelSpace, name_key
-from sunet.structures.segments import Meaning, Panoptic
+from sunet.io.pictures import find_files
+from sunet.structures.labels import name_key
 from sunet.utils.errors import InputError
+from sunet.utils.problems import Problem, problems_in
 
-IGNORED_LABELS = ("__ignore__", "_background_")
+REGIONS = {"__ignore__": Region.IGNORED, "_background_": Region.ERASED}
 # The fewest points of each kind of shape that encloses an area. Points and lines do not.
 AREAS = {"polygon": 3, "oriented_rectangle": 3, "rectangle": 2, "circle": 2, "mask": 2}
+JSON = frozenset({".json"})
 
 
-def read_labelme(folder: Path, options: ReadOptions) -> Dataset | None:
-    files, problems, json_files = {}, [], find_files(folder, frozenset({".json"}))
-    pictures = find_files(folder)
-    namesakes = {picture.with_suffix("") for picture in pictures}
-    for path in json_files:
-        try:
-            content = read_json(path)
-        except InputError as error:  # other files, such as a run's metrics, are not our concern
-            if b'"shapes"' in path.read_bytes() or path.with_suffix("") in namesakes:
-                problems.append(str(error))
-            continue
-        if isinstance(content, dict) and "shapes" in content:
-            files[path] = {**content, "imageData": bool(content.get("imageData"))}
-    if not files and not any(b'"shapes"' in path.read_bytes() for path in json_files if problems):
-        return None
+class _Shape(Struct):
+    label: Annotated[str, Meta(pattern=r"\S")]
+    points: list[tuple[Coordinate, Coordinate]]
+    shape_type: str | None = None
+    group_id: int | str | None = None
+    mask: str | None = None
+    flags: dict[str, Any] | None = None
 
-    names = [path.relative_to(folder).with_suffix("").as_posix() for path in files]
-    elsewhere = pair_by_name([f"{name}.jpg" for name in names], options.images or folder)
-    records = []
-    for (path, content), name, namesake in zip(files.items(), names, elsewhere):
-        try:
-            shapes = [shape for entry in content["shapes"] if (shape := _read_shape(entry))]
-            picture = _find_picture(path, content, namesake, options.images)
-            size = {"height": content.get("imageHeight"), "width": content.get("imageWidth")}
-            records.append(make_record(picture, name, _decode, path, segments_info=shapes, **size))
-        except (KeyError, TypeError, ValueError, AttributeError) as error:
-            problems.append(
-                f"{path}: a shape's label or points are wrong ({error!r}). Save it again in labelme"
+
+class _File(Struct, rename="camel"):
+    shapes: list[_Shape]
+    image_path: str | None = None
+    image_data: str | None = None
+    image_height: int | None = None
+    image_width: int | None = None
+
+
+class Labelme(ShapeFormat):
+    name = "labelme"
+    expects = "a folder with a JSON of shapes for each picture"
+    follows_exif = True
+
+    def detect(self, path: Path, options: ReadOptions) -> bool:
+        return any(mentions(file, '"shapes"') for file in find_files(path, JSON))
+
+    def read(self, path: Path, options: ReadOptions) -> Dataset:
+        files = find_files(path, JSON)
+        names = [name_in(path, file) for file in files]
+        namesakes = find_pictures(names, options.images or path)
+        records, without_area = [], []
+        drafts: set[str] = set()
+        problems: list[Problem] = []
+        marks: set[tuple[str, bool]] = set()  # a class, and whether a shape's flag calls it stuff
+        for file, name, namesake in zip(files, names, namesakes):
+            try:
+                parsed = read_json(file)
+                if not (isinstance(parsed, dict) and "shapes" in parsed):
+                    continue
+                content = validate(parsed, _File, file, "Save it again in labelme")
+            except InputError as error:
+                if namesake or mentions(file, '"shapes"'):  # others are not our concern
+                    problems += problems_in(error, file)
+                continue
+            shapes = [shape for entry in content.shapes if (shape := _read_shape(entry))]
+            without_area += [file.name] * (len(content.shapes) - len(shapes))
+            drafts |= {name} if "sunet_draft" in parsed else set()
+            marks |= {
+                (name_key(shape.label), shape.flags["stuff"] is True)
+                for shape in content.shapes
+                if shape.flags and "stuff" in shape.flags
+            }
+            record = make_record(
+                _find_picture(file, content, namesake, options.images),
+                name,
+                decode_later_on_top,
+                file if shapes or not content.shapes else None,
+                height=content.image_height,
+                width=content.image_width,
+                segments_info=shapes,
             )
-    labelled = {Path(record["file_name"]).resolve() for record in records}
-    outputs = [
-        f for path in json_files if is_prediction_file(path) for f in prediction_folders(path)
-    ]
-    records += [
-        make_record(picture, picture.relative_to(folder).with_suffix("").as_posix(), _decode)
-        for picture in pictures
-        if picture.resolve() not in labelled and not any(map(picture.is_relative_to, outputs))
-    ]
-
-    uses = Counter(shape["label"] for record in records for shape in record["segments_info"])
-    commonest_last = sorted(uses.keys() - {*IGNORED_LABELS}, key=lambda name: (uses[name], name))
-    classes = sorted({name_key(name): name for name in commonest_last}.values())
-    if options.stuff_keys() is None and classes:
-        problems.append(needs_stuff(folder, "labelme files mark no classes as stuff", classes))
-    return Dataset(str(folder), "labelme", _label_space(classes, options), records, tuple(problems))
-
-
-def listed_meanings(record: Record, labels: LabelSpace) -> list[Meaning]:
-    """Of each shape, but for the ignored ones."""
-    return [shape.meaning for shape in _shapes(record, labels) if shape.meaning]
-
-
-def _label_space(names: list[str], options: ReadOptions) -> LabelSpace:
-    """labelme has no list of classes. Known ones keep their ids, and new ones follow by name."""
-    known = [c for c in options.known.categories if c != UNLABELLED] if options.known else []
-    first = max((category.id for category in known), default=0) + 1
-    taken, stuff = {name_key(category.name) for category in known}, options.stuff_keys() or ()
-    new = [name for name in names if name_key(name) not in taken]
-    return LabelSpace(
-        known + [Category.named(id, n, name_key(n) not in stuff) for id, n in enumerate(new, first)]
-    )
+            records.append(record)
+        labelled = {Path(record["file_name"]).resolve() for record in records}
+        # A model's draft of a picture gives way to a person's labels of it.
+        by_hand = {Path(r["name"]).name for r in records if r["name"] not in drafts}
+        drafts, superseded = (
+            {name for name in drafts if Path(name).name not in by_hand},
+            {name for name in drafts if Path(name).name in by_hand},
+        )
+        records = [record for record in records if record["name"] not in superseded]
+        records += [
+            make_record(picture, name_in(path, picture), decode_later_on_top)
+            for picture in _own_pictures(path, files)
+            if picture.resolve() not in labelled
+        ]
+        labels = number_classes(
+            records, options, lambda name: (name_key(name), True) in marks or options.is_stuff(name)
+        )
+        if labels.things and not (options.tells_stuff or marks):
+            names = [category.name for category in labels.things]
+            problems.append(needs_stuff(path, "labelme files mark no classes as stuff", names))
+        notes = counted(len(without_area), "Skipped points and lines", dict.fromkeys(without_area))
+        notes += counted(
+            len(drafts),
+            "Files that are still the model's own",
+            sorted(f"{name}.json" for name in drafts),
+            50,
+        )
+        return Dataset(
+            str(path), self.name, labels, records, tuple(problems), notes=notes, lists_classes=False
+        )
 
 
-def _find_picture(path: Path, content: Json, namesake: str | None, images: Path | None) -> Path:
-    stated = path.parent / (content.get("imagePath") or f"{path.stem}.jpg").replace("\\", "/")
-    candidates = [stated, path.parent / stated.name, namesake]
+def _own_pictures(folder: Path, json_files: list[Path]) -> list[Path]:
+    """The pictures, without those that `predict` wrote among them."""
+    predictions = [file for file in json_files if is_prediction_file(file)]
+    outputs = [output for file in predictions for output in prediction_folders(file)]
+    return [file for file in find_files(folder) if not any(map(file.is_relative_to, outputs))]
+
+
+def _find_picture(file: Path, content: _File, namesake: Path | None, images: Path | None) -> Path:
+    stated = file.parent / (content.image_path or f"{file.stem}.jpg").replace("\\", "/")
+    candidates = [stated, file.parent / stated.name, namesake]
     if images:
         candidates = [namesake, images / stated.name, stated]
-    found = next((Path(file) for file in candidates if file and Path(file).is_file()), None)
-    return found or (path if content["imageData"] else stated)
+    found = next((candidate for candidate in candidates if candidate and candidate.is_file()), None)
+    return found or (file if content.image_data else stated)
 
 
-def _read_shape(entry: Json) -> Json | None:
-    kind = entry.get("shape_type") or "polygon"
-    points = [(float(x), float(y)) for x, y in entry["points"]]
-    if len(points) < AREAS.get(kind, math.inf):
+def _read_shape(entry: _Shape) -> Shape | None:
+    kind, label = entry.shape_type or "polygon", entry.label.strip()
+    if len(entry.points) < AREAS.get(kind, math.inf):
         return None
-    label, group = entry["label"].strip(), entry.get("group_id")
-    if not label or not np.isfinite(points).all():
-        raise ValueError(f"label {label!r} at {points[:3]}")
-    return {
-        "label": label,
-        "group": group,
-        "kind": kind,
-        "points": points,
-        "mask": entry.get("mask"),
-    }
+    trace = partial(_trace, kind, np.array(entry.points), entry.mask or "")
+    return Shape(REGIONS.get(label, label), trace, entry.group_id)
 
 
-def _decode(record: Record, labels: LabelSpace) -> Panoptic:
-    return flatten_shapes(record, _shapes(record, labels))
-
-
-def _shapes(record: Record, labels: LabelSpace) -> list[Shape]:
-    meanings = {name_key(category.name): Meaning(category) for category in labels.categories}
-    return [
-        Shape(
-            None if s["label"] in IGNORED_LABELS else meanings[name_key(s["label"])],
-            n if s["group"] is None else str(s["group"]),
-            partial(_paint, s),
-        )
-        for n, s in enumerate(record["segments_info"])
-    ]
-
-
-def _paint(shape: Json, canvas: np.ndarray, id: int) -> None:
-    """Outlines count as inside, as in labelme's own converters. Only the shape's box is drawn."""
-    points = np.array(shape["points"])
-    if shape["kind"] == "circle":
+def _trace(kind: str, points: np.ndarray, mask: str, size: Size) -> Stencil:
+    """Outlines count as inside, as in labelme's own converters."""
+    if kind == "mask":
+        left, top = points.min(axis=0).astype(int)
+        return Stencil(top, left, read_embedded_mask(embedded(mask)))
+    if kind == "circle":
         points = points[0] + np.array([[-1], [1]]) * math.dist(*points[:2])
-    height, width = canvas.shape
-    left, top = points.min(axis=0).clip(0, (width, height)).astype(int)
-    right, bottom = (points.max(axis=0) + 2).clip(0, (width, height)).astype(int)
-    stencil = Image.new("L", (right - left, bottom - top))
-    points -= (left, top)
+    (left, top), (height, width) = box_around(points, size)
+    image, points = Image.new("L", (width, height)), points - (left, top)
     box: Any = [*points.min(axis=0), *points.max(axis=0)]
-    match shape["kind"]:
-        case "mask":
-            with open_image("a mask", embedded(shape["mask"] or "")) as mask:
-                stencil.paste(mask.convert("L"), (int(box[0]), int(box[1])))
+    match kind:
         case "rectangle":
-            ImageDraw.Draw(stencil).rectangle(box, fill=1)
+            ImageDraw.Draw(image).rectangle(box, fill=1)
         case "circle":
-            ImageDraw.Draw(stencil).ellipse(box, fill=1)
+            ImageDraw.Draw(image).ellipse(box, fill=1)
         case _:
-            ImageDraw.Draw(stencil).polygon(points.ravel().tolist(), fill=1)
-    canvas[top:bottom, left:right][np.asarray(stencil) > 0] = id
+            ImageDraw.Draw(image).polygon(points.ravel().tolist(), fill=1)
+    return Stencil(top, left, np.asarray(image) > 0)
+
+
+listed_meanings = None  # until data/statistics.py uses catalog.objects_per_image

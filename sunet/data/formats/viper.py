@@ -4,32 +4,41 @@ from pathlib import Path
 
 import numpy as np
 
-from sunet.data.records import Dataset, ReadOptions, Record, check_same_size, make_record
+from sunet.data.formats.base import Format
+from sunet.data.formats.pairing import label_files_in, pair_files
+from sunet.data.records import (
+    Dataset,
+    ReadOptions,
+    Record,
+    check_same_size,
+    make_record,
+    panoptic_from_codes,
+)
 from sunet.io.coco_panoptic import read_id_png
-from sunet.io.pictures import find_files, open_image
+from sunet.io.pictures import open_image
 from sunet.structures.labels import LabelSpace
 from sunet.structures.segments import Meaning, Panoptic
 from sunet.structures.standard_labels import VIPER
 from sunet.utils.errors import InputError
 
 
-def read_viper(path: Path, options: ReadOptions) -> Dataset | None:
-    """`path` holds img/, cls/ and inst/, or such a folder per split."""
-    for folder in (path, path / options.split):
-        labelled = (folder / "cls").is_dir() and (folder / "inst").is_dir()
-        if labelled or any(folder.glob("img/[0-9][0-9][0-9]/[0-9][0-9][0-9]_[0-9]*")):
-            pictures = options.images or folder / "img"
-            found = {p.stem: p for p in (find_files(pictures) if pictures.is_dir() else ())}
-            # The pictures of all frames may have been downloaded, with labels for every tenth.
-            label_of = {p.stem: p for p in find_files(folder / "cls")} if labelled else {}
-            records = [
-                make_record(
-                    found.get(frame, pictures / f"{frame}.jpg"), frame, _decode, label_of.get(frame)
-                )
-                for frame in label_of or found
-            ]
-            return Dataset(str(path), "viper", VIPER, records, kind="viper")
-    return None
+class Viper(Format):
+    name = "viper"
+    expects = "img/, cls/ and inst/"
+
+    def detect(self, path: Path, options: ReadOptions) -> bool:
+        return _is_labelled(path) or any(path.glob("img/[0-9][0-9][0-9]/[0-9][0-9][0-9]_[0-9]*"))
+
+    def read(self, path: Path, options: ReadOptions) -> Dataset:
+        label_files = label_files_in(path / "cls", {".png"}) if _is_labelled(path) else {}
+        # The pictures of all frames may have been downloaded, with labels for every tenth.
+        pairs = pair_files(label_files, options.images or path / "img", with_unlabelled=False)
+        records = [make_record(p.picture, p.picture.stem, _decode, p.label_file) for p in pairs]
+        return Dataset(str(path), self.name, VIPER, records, kind="viper")
+
+
+def _is_labelled(folder: Path) -> bool:
+    return (folder / "cls").is_dir() and (folder / "inst").is_dir()
 
 
 def _decode(record: Record, labels: LabelSpace) -> Panoptic:
@@ -45,12 +54,12 @@ def _decode(record: Record, labels: LabelSpace) -> Panoptic:
     instances = read_id_png(instance_file).byteswap().view(np.uint32) >> 8
     check_same_size({**record, "file_name": str(instance_file)}, classes.shape, instances.shape)
 
-    def segment(code: int) -> tuple[int, Meaning] | None:
+    def segment(code: int) -> tuple[int, Meaning] | int:
         category = labels.by_id.get(code >> 16 or code)
         if category is None:
-            return None
+            return record["unlabelled"]
         if category.isthing and code >> 16:
             return code, Meaning(category)
         return category.id, Meaning(category, iscrowd=category.isthing)
 
-    return Panoptic.from_codes(np.where(instances >> 16, instances, classes), segment)
+    return panoptic_from_codes(np.where(instances >> 16, instances, classes), segment)
