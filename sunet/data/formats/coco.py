@@ -13,6 +13,7 @@ from sunet.data.formats.pairing import find_pictures, without_suffix
 from sunet.data.formats.parsing import files_in, mentions, validate
 from sunet.data.records import Decoder, ReadOptions, Record, make_record
 from sunet.io.coco_panoptic import is_prediction_file
+from sunet.io.drafts import DESCRIPTION
 from sunet.io.files import read_json
 from sunet.structures.labels import Category, LabelSpace
 from sunet.utils.errors import name_some
@@ -21,7 +22,6 @@ from sunet.utils.problems import Problem, refusal
 Json = dict[str, Any]
 
 FIX = "Correct it, or export the labels again"
-PREDICTED = "Predicted by sunet"
 PREDICTED_NOTE = "These labels are a model's own predictions"
 # By this, CVAT's and Datumaro's files are known. Their `iscrowd` only means "stored as a mask".
 DATUMARO_LICENSES = [{"name": "", "id": 0, "url": ""}]
@@ -109,7 +109,7 @@ def check_coco(path: Path, content: Json) -> Json:
 
 
 def is_predicted(content: Json) -> bool:
-    return isinstance(content["info"], dict) and content["info"].get("description") == PREDICTED
+    return isinstance(content["info"], dict) and content["info"].get("description") == DESCRIPTION
 
 
 def marks_things(categories: list[Json]) -> bool:

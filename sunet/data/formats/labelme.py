@@ -22,6 +22,7 @@ from sunet.data.formats.shapes import (
 from sunet.data.formats.stencils import Coordinate, Size, Stencil, box_around, read_embedded_mask
 from sunet.data.records import Dataset, ReadOptions, embedded, make_record
 from sunet.io.coco_panoptic import is_prediction_file, prediction_folders
+from sunet.io.drafts import is_draft
 from sunet.io.files import read_json
 from sunet.io.pictures import find_files
 from sunet.structures.labels import name_key
@@ -79,7 +80,7 @@ class Labelme(ShapeFormat):
                 continue
             shapes = [shape for entry in content.shapes if (shape := _read_shape(entry))]
             without_area += [file.name] * (len(content.shapes) - len(shapes))
-            drafts |= {name} if "sunet_draft" in parsed else set()
+            drafts |= {name} if is_draft(parsed) else set()
             marks |= {
                 (name_key(shape.label), shape.flags["stuff"] is True)
                 for shape in content.shapes

@@ -17,6 +17,7 @@ from sunet.data.formats.parsing import files_in, mentions, read_lines, validate
 from sunet.data.formats.shapes import BOXES_NOTE, Region, Shape, ShapeFormat, decode_smaller_on_top
 from sunet.data.formats.stencils import box_outline, trace_fractions
 from sunet.data.records import Dataset, ReadOptions, make_record
+from sunet.io.drafts import DESCRIPTION
 from sunet.structures.labels import Category, LabelSpace
 from sunet.utils.errors import InputError, name_some
 from sunet.utils.problems import Problem, problems_in, refusal
@@ -79,7 +80,7 @@ class Yolo(ShapeFormat):
                 Problem(path, "has no polygons, only boxes", "Export a segmentation set")
             )
         notes = counted(len(boxes), BOXES_NOTE, dict.fromkeys(boxes))
-        notes += (coco.PREDICTED_NOTE,) * (config.description == coco.PREDICTED)
+        notes += (coco.PREDICTED_NOTE,) * (config.description == DESCRIPTION)
         if config.val and config.val != config.train and "val" not in sources:
             notes += (f"The YAML's `val`, {config.val}, does not exist",)
         return Dataset(str(path), self.name, labels, records, tuple(problems), notes=notes)
