@@ -14,7 +14,7 @@ from typing import Any
 
 from sunet.checkpoint.seen import seen_pictures
 from sunet.checkpoint.sharing import export_weights
-from sunet.config import ConfigSource, Overrides, apply_overrides, as_dict, as_overrides
+from sunet.config import ConfigSource, Overrides, as_dict, as_overrides
 from sunet.data.catalog import open_dataset, own_validation_split
 from sunet.data.checks import check_stuff_names, open_labelled
 from sunet.data.records import ReadOptions
@@ -76,8 +76,7 @@ def train(
     changes |= {"OUTPUT_DIR": Path(out), "DATASETS.TRAIN": _names(data)}
     changes |= {"DATASETS.TEST": _names(val)} if val else {}
     with log_to_terminal(sys.stdout, unless_set_up=True):
-        cfg = starting_config(Path(out), config, start, resume)
-        apply_overrides(cfg, changes)
+        cfg = starting_config(Path(out), config, start, resume, changes)
         return launch(partial(trainer.train, cfg, resume, steps), cluster, cfg.MODEL.DEVICE)
 
 

@@ -1,8 +1,12 @@
+import pickle
+
 import pytest
+from detectron2.config import CfgNode
 
 import sunet
 from sunet.config import config_for_set
-from sunet.engine.solver import rescale_schedule
+from sunet.engine.plan import plan_run
+from tests.support import TINY, write_panoptic
 
 LIMIT = "MODEL.PANOPTIC_FPN.COMBINE.STUFF_AREA_LIMIT"
 
@@ -69,13 +73,56 @@ def test_a_value_that_the_user_sets_holds_for_every_data_set():
         assert limits == expected
 
 
-def test_steps_rescale_the_schedule_but_not_what_the_user_set():
-    for user_keys, expected in (
-        ([], ((1000, 1333), 100)),
-        (["SOLVER.STEPS", "SOLVER.WARMUP_ITERS"], ((480000, 640000), 1500)),
+def planned(data, cfg, steps=None):
+    cfg = sunet.get_config(cfg, {"DATASETS.TRAIN": data, "DATASETS.TEST": (), "MODEL.WEIGHTS": ""})
+    cfg.OUTPUT_DIR = str(data.parent)
+    return plan_run(cfg, steps=steps).cfg
+
+
+def test_steps_rescale_the_schedule_but_not_what_the_user_set(tmp_path):
+    data, mine = write_panoptic(tmp_path), tmp_path / "mine.yaml"
+    mine.write_text("_BASE_: sunet_R50_coco.yaml\nSOLVER: {WARMUP_ITERS: 700}")
+    for config, expected in (
+        ("sunet_R50_coco", ((1000, 1333), 100)),
+        (mine, ((1000, 1333), 700)),
+        (sunet.get_config("sunet_R50_coco", ["SOLVER.STEPS", "5,9"]), ((5, 9), 100)),
     ):
-        cfg = sunet.get_config("sunet_R50_coco")
-        rescale_schedule(cfg, 1500, user_keys)
-        assert (
-            expected == (cfg.SOLVER.STEPS, cfg.SOLVER.WARMUP_ITERS) and cfg.SOLVER.MAX_ITER == 1500
-        )
+        solver = planned(data, config, steps=1500).SOLVER
+        assert (expected, 1500) == ((solver.STEPS, solver.WARMUP_ITERS), solver.MAX_ITER)
+
+
+@pytest.mark.parametrize("size", [800, 448])  # The second equals the value that stands in.
+@pytest.mark.parametrize("way", ["attribute", "item", "list", "file", "plain CfgNode"])
+def test_what_the_user_sets_holds_however_it_is_set(tmp_path, way, size):
+    cfg = sunet.get_config("sunet_R50_finetune").clone()
+    if way == "attribute":
+        cfg.INPUT.MIN_SIZE_TEST = size
+    elif way == "item":
+        cfg["INPUT"]["MIN_SIZE_TEST"] = size
+    elif way == "list":
+        cfg.merge_from_list(["INPUT.MIN_SIZE_TEST", size])
+    elif way == "file":
+        (tmp_path / "mine.yaml").write_text(f"VERSION: 2\nINPUT: {{MIN_SIZE_TEST: {size}}}")
+        cfg.merge_from_file(str(tmp_path / "mine.yaml"))
+    else:
+        cfg = CfgNode(cfg)
+        cfg.INPUT.MIN_SIZE_TEST = size
+    cfg.freeze()
+    resolved = planned(write_panoptic(tmp_path), pickle.loads(pickle.dumps(cfg)))
+    assert size == resolved.INPUT.MIN_SIZE_TEST
+    assert (3000 if way == "plain CfgNode" else 1000) == resolved.SOLVER.MAX_ITER
+
+
+@pytest.mark.parametrize("typed", ["road,sky", "road, sky", "[road,sky]", "['road', 'sky']"])
+def test_names_may_be_listed_with_commas(typed):
+    assert sunet.get_config("sunet_R50_coco", ["SUNET.DATA.STUFF", typed]).SUNET.DATA.STUFF == [
+        "road",
+        "sky",
+    ]
+
+
+def test_a_file_may_turn_the_held_out_share_off(tmp_path):
+    mine = tmp_path / "mine.yaml"
+    mine.write_text("_BASE_: sunet_R50_finetune.yaml\nSUNET: {DATA: {HOLDOUT: 0}}")
+    run = sunet.train(write_panoptic(tmp_path), tmp_path / "out", None, 1, mine, overrides=TINY)
+    assert run.scores == {}

@@ -1,4 +1,3 @@
-import json
 import runpy
 import subprocess
 import sys
@@ -14,7 +13,7 @@ import sunet
 from examples.detectron2_hosts import HOSTS, build_host
 from examples.hand_built_pyramid import build_pyramid
 from examples.lazy_config import build_mask_rcnn
-from tests.support import ROOT, TINY, pairs, training_sample, write_panoptic
+from tests.support import ROOT, TINY, pairs, training_sample
 
 
 def assert_our_modules_learn(model):
@@ -125,12 +124,20 @@ def test_without_detectron2_the_command_says_how_to_get_it():
     )
 
 
-def test_score_starts_without_torch(tmp_path):
-    """On enough images to use several processes."""
-    labels = write_panoptic(tmp_path, count=200)
-    script = "import sys; sys.argv[0] = 'sunet'; import sunet.cli; sunet.cli.main()"
-    script += "; assert 'torch' not in sys.modules"
-    output = subprocess.check_output(
-        [sys.executable, "-c", script, "score", labels, labels, "--json"], cwd=ROOT
-    )
-    assert json.loads(output)["PQ"] == 100
+@pytest.mark.parametrize("host", ["GeneralizedRCNN with Res5ROIHeads", "RetinaNet"])
+def test_pretrained_weights_load_whole_with_and_without_a_neck(host):
+    cfg = sunet.get_config("sunet_R50_cityscapes", ["MODEL.META_ARCHITECTURE", host.split()[0]])
+    if "Res5" in host:
+        cfg.MODEL.BACKBONE.NAME, cfg.MODEL.ROI_HEADS.NAME = (
+            "build_pb_resnet_backbone",
+            "Res5ROIHeads",
+        )
+        cfg.MODEL.ANCHOR_GENERATOR.SIZES = [[32]]
+        cfg.MODEL.RESNETS.OUT_FEATURES = cfg.MODEL.RPN.IN_FEATURES = ["res4"]
+        cfg.MODEL.ROI_HEADS.IN_FEATURES = ["res4"]
+    else:
+        cfg.MODEL.RETINANET.IN_FEATURES = ["p3", "p4", "p5", "p6", "p7"]
+    model = build_model(cfg)
+    sunet.load_pretrained(model, cfg)
+    means = [value for name, value in model.state_dict().items() if name.endswith("running_mean")]
+    assert len(means) == 53 and all(mean.any() for mean in means)

@@ -55,7 +55,9 @@ def plan_run(cfg: CfgNode, resume: bool = False, steps: int | None = None) -> Pl
         offers["the number of steps"] = fitted_schedule(cfg, steps)
         cfg.SOLVER.MAX_ITER = steps
     if checkpoint and checkpoint.config and checkpoint.labels:
-        data = replace(data, labels=_resumed_labels(checkpoint.source, checkpoint.labels, data.labels))
+        data = replace(
+            data, labels=_resumed_labels(checkpoint.source, checkpoint.labels, data.labels)
+        )
         _check_resumable(checkpoint, checkpoint.config, cfg)
         offers["the run so far"] = _choices_of(checkpoint.config, cfg)
         cfg.SEED = checkpoint.config.SEED
@@ -65,6 +67,8 @@ def plan_run(cfg: CfgNode, resume: bool = False, steps: int | None = None) -> Pl
         if cfg.SEED < 0:
             cfg.SEED = comm.all_gather(secrets.randbelow(2**31))[0]
     resolve(cfg, offers)
+    if cfg.SOLVER.AMP.ENABLED and cfg.SUNET.PRECISION == "auto" and cfg.MODEL.DEVICE != "cpu":
+        cfg.SUNET.PRECISION = "fp16"  # This is what the key means in Detectron2.
     set_class_counts(cfg, data.labels)
     if weights:
         check_compatible(weights, cfg)

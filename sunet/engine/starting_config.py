@@ -1,10 +1,13 @@
-"""The config that `sunet train` starts from, before the user's values are laid over it."""
+"""The config that `sunet train` trains with, before it is resolved."""
 
+from collections.abc import Mapping
 from os import PathLike
 from pathlib import Path
+from typing import Any
 
 from detectron2.config import CfgNode
 
+from sunet.checkpoint.renaming import BOTTOM_UP
 from sunet.checkpoint.settings import own_config
 from sunet.checkpoint.weights import read_weights
 from sunet.config import ConfigSource, add_sunet_config, get_config
@@ -12,35 +15,55 @@ from sunet.config.files import SCHEDULE_KEYS
 from sunet.engine.run_folder import RunFolder
 
 DEFAULT_CONFIG = "sunet_R50_finetune"
+RESNET_CONFIG = "sunet_R50_finetune"
+RESNET_KEYS = ("MODEL.RESNETS.", "MODEL.BACKBONE.")
 DEFAULT_HOLDOUT = 0.1
 WARMUP_STEPS = 100
 
 
 def starting_config(
-    out: Path, config: ConfigSource | None, start: str | PathLike | None, resume: bool
+    out: Path,
+    config: ConfigSource | None,
+    start: str | PathLike | None,
+    resume: bool,
+    changes: Mapping[str, Any],
 ) -> CfgNode:
-    """The first of: the given config, that of the run to resume, the start's, and the default."""
+    """The first of: the given config, that of the run to resume, the start's, and the default.
+
+    The user's `changes` are laid over it.
+    """
     folder = RunFolder(out)
     earlier = folder.latest() if resume and config is None else None
     if earlier and earlier.config:
-        return get_config(earlier.config, folder.paths())
-    if config is None and start is not None:
+        return get_config(earlier.config, folder.paths() | dict(changes))
+    if config is not None:
+        cfg = get_config(config)
+    elif start is not None:
         cfg = _config_of(start)
     else:
-        cfg = get_config(config or DEFAULT_CONFIG)
+        cfg = get_config(_default_config(changes))
     cfg.DATASETS.TEST = ()
     if start is not None:
         cfg.MODEL.WEIGHTS = str(start)
     if cfg.SUNET.DATA.HOLDOUT is None:
         cfg.SUNET.DATA.HOLDOUT = DEFAULT_HOLDOUT
-    return cfg
+    return get_config(cfg, changes)
+
+
+def _default_config(changes: Mapping[str, Any]) -> str:
+    """Settings or weights for a ResNet ask for the recipe that has one."""
+    weights = str(changes.get("MODEL.WEIGHTS") or "")
+    is_resnet = any(key.startswith(RESNET_KEYS) for key in changes)
+    if weights and not weights.startswith("timm/"):
+        is_resnet |= f"{BOTTOM_UP}res2.0.conv1.weight" in read_weights(weights).tensors
+    return RESNET_CONFIG if is_resnet or weights.startswith("timm/resnet50.") else DEFAULT_CONFIG
 
 
 def _config_of(start: str | PathLike) -> CfgNode:
     """A model's own settings, but for those that were about its data or the length of its run."""
     weights = read_weights(start)
     if weights.config is None and weights.labels is None:  # They may be a bare backbone.
-        return get_config(DEFAULT_CONFIG)
+        return get_config(_default_config({"MODEL.WEIGHTS": start}))
     cfg, fresh = get_config(own_config(weights, "panoptic_fpn_R50_finetune")), CfgNode()
     add_sunet_config(fresh)
     cfg.SUNET.DATA.update(fresh.SUNET.DATA)

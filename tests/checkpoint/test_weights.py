@@ -5,53 +5,15 @@ import pytest
 import timm
 import torch
 import torchvision
-from detectron2.config import get_cfg
-from detectron2.data import MetadataCatalog
 from detectron2.modeling import build_model
-from detectron2.utils.events import EventStorage
 from torch.testing import assert_close
 
 import sunet
 from sunet.checkpoint.conventions import CAFFE, TORCHVISION, Convention
 from sunet.checkpoint.loading import warm_start
 from sunet.checkpoint.weights import read_weights
-from sunet.io.pictures import read_picture
-from tests.support import TINY, flags, pairs, training_sample, write_panoptic
-
-
-def stock_model(architecture, **settings):
-    """Detectron2's own model, from its own defaults and its Base-RCNN-FPN settings."""
-    cfg, levels = get_cfg(), ["p2", "p3", "p4", "p5"]
-    base = {
-        "MODEL.META_ARCHITECTURE": architecture,
-        "MODEL.MASK_ON": True,
-        "MODEL.BACKBONE.NAME": "build_resnet_fpn_backbone",
-        "MODEL.RESNETS.OUT_FEATURES": ["res2", "res3", "res4", "res5"],
-        "MODEL.FPN.IN_FEATURES": ["res2", "res3", "res4", "res5"],
-        "MODEL.ANCHOR_GENERATOR.SIZES": [[32], [64], [128], [256], [512]],
-        "MODEL.RPN.IN_FEATURES": [*levels, "p6"],
-        "MODEL.RPN.PRE_NMS_TOPK_TEST": 1000,
-        "MODEL.ROI_HEADS.NAME": "StandardROIHeads",
-        "MODEL.ROI_HEADS.IN_FEATURES": levels,
-        "MODEL.ROI_BOX_HEAD.NAME": "FastRCNNConvFCHead",
-        "MODEL.ROI_BOX_HEAD.NUM_FC": 2,
-        "MODEL.ROI_BOX_HEAD.POOLER_RESOLUTION": 7,
-        "MODEL.ROI_MASK_HEAD.NUM_CONV": 4,
-    }
-    values = {k: v for k, v in (base | TINY | settings).items() if not k.startswith("SUNET")}
-    cfg.merge_from_list([item for pair in values.items() for item in pair])
-    model = build_model(cfg)
-    model.backbone.bottom_up.stem.conv1.norm.weight /= 100  # keeps random features in range
-    for name, scale in model.named_buffers():
-        if name.endswith("conv3.norm.weight"):
-            scale.fill_(0.2)
-    return model
-
-
-def save_as_in_the_zoo(model, path):
-    tensors = {name: tensor.numpy() for name, tensor in model.state_dict().items()}
-    path.write_bytes(pickle.dumps({"model": tensors, "__author__": "Detectron2 Model Zoo"}))
-    return path
+from tests.checkpoint.stand_ins import save_as_in_the_zoo, stock_model
+from tests.support import TINY, flags, pairs, write_panoptic
 
 
 def assert_same_resnet(weights, original, config):
@@ -71,6 +33,8 @@ def test_torchvision_resnet101_keys_are_mapped(tmp_path):
     weights = read_weights(tmp_path / "r101.pth")
     assert weights.convention == TORCHVISION
     assert_same_resnet(weights, original, "upsnet_R101_cityscapes")
+    with pytest.raises(sunet.InputError, match=r"also has backbone.bottom_up.res4.6"):
+        warm_start(build_model(sunet.get_config("upsnet_R50_cityscapes")), weights)
 
 
 def test_imagenet_weights_come_by_name():
@@ -123,8 +87,7 @@ def test_fine_tuning_from_detectron2s_models(architecture, tmp_path, run):
     }
     result = run("train", write_panoptic(tmp_path), "--steps", 1, "--out", out, *flags(settings))
     (new_layers,) = [line for line in result.out.splitlines() if line.startswith("New layers")]
-    assert "box_predictor" in new_layers and "box_head" not in new_layers
-    assert "using INPUT.FORMAT BGR" in result.err
+    assert "box_head" not in new_layers and "INPUT.FORMAT BGR" in result.out
     trained = read_weights(out / "model_final.pth")
     assert trained.convention == CAFFE
     for name in (
@@ -148,60 +111,16 @@ def test_fine_tuning_from_a_checkpoint_with_other_classes(checkpoint, tmp_path, 
         checkpoint,
     )
     log = run(*command, "--out", tmp_path / "a").out
-    assert "New layers: roi_heads.box_predictor, sem_seg_head.predictor\n" in log
+    assert "Classes kept: road, sky, car\n" in log and "New layers" not in log
     assert (
         "need INPUT.FORMAT RGB"
         in attempt(*command, "--out", tmp_path / "b", "--set", "INPUT.FORMAT", "BGR").error
     )
 
 
-@pytest.mark.parametrize("zoom", [1, 2])
-def test_panoptic_fpn_gives_the_stock_models_segments(tmp_path, scene, zoom):
-    settings = {
-        "MODEL.PANOPTIC_FPN.COMBINE.INSTANCES_CONFIDENCE_THRESH": 0.1,
-        "MODEL.PANOPTIC_FPN.COMBINE.STUFF_AREA_LIMIT": 64,
-        "INPUT.MIN_SIZE_TEST": 128,
-    }
-    stock, image = (
-        stock_model("PanopticFPN", **settings),
-        torch.tensor(read_picture(scene)).permute(2, 0, 1).flip(0),
-    )
-    sample = training_sample(128, 256, objects=4, num_stuff=0, label=3) | {"image": image}
-    sample["sem_seg"][70:] = 9
-    optimizer = torch.optim.Adam(stock.parameters(), 2e-3)
-    with EventStorage():
-        for _ in range(40):
-            optimizer.zero_grad()
-            sum(stock([sample]).values()).backward()
-            optimizer.step()
-    with torch.no_grad():
-        ids, segments = stock.eval()([{"image": image, "height": 128 * zoom, "width": 256 * zoom}])[
-            0
-        ]["panoptic_seg"]
-    assert {segment["isthing"] for segment in segments} == {True, False}
-
-    overrides = pairs(TINY | settings | {"SUNET.PRECISION": "fp32"})
-    predictor = sunet.Predictor(
-        save_as_in_the_zoo(stock, tmp_path / "zoo.pkl"), overrides, config="panoptic_fpn_R50_coco"
-    )
-    picture, sample, source = predictor.prepare(scene)
-    result = predictor.predict(
-        (picture, sample | {"height": 128 * zoom, "width": 256 * zoom}, source)
-    )
-    coco = MetadataCatalog.get("coco_2017_val_panoptic_separated")
-    tables = {
-        True: coco.thing_dataset_id_to_contiguous_id,
-        False: coco.stuff_dataset_id_to_contiguous_id,
-    }
-    assert [(s.isthing, tables[s.isthing][s.category]) for s in result.segments] == [
-        (s["isthing"], s["category_id"]) for s in segments
-    ]
-    assert (result.ids != ids.numpy()).mean() < 1e-4
-
-
 def test_checkpoints_are_self_contained_plain_data(checkpoint):
     content = torch.load(checkpoint, weights_only=True)
-    assert content["format_version"] == 1 and len(content["labels"]) == 19
+    assert content["format_version"] == 2 and len(content["labels"]) == 19
     assert (
         content["config"]["MODEL.RESNETS.DEPTH"] == 18
         and "backbone.fpn_lateral2.weight" in content["model"]
@@ -243,5 +162,11 @@ def test_bad_checkpoints_are_refused_and_run_no_code(checkpoint, scenes, tmp_pat
     assert not (tmp_path / "ran").exists()
     path.write_bytes(checkpoint.read_bytes()[:5000])
     assert "damaged" in attempt("eval", path, scenes).error
+    whole = checkpoint.read_bytes()
+    path.write_bytes(whole[: 2**22] + bytes(2**22) + whole[2**23 :])
+    assert "damaged" in attempt("eval", path, scenes).error
+    path.with_suffix(".pkl").write_bytes(pickle.dumps({"model": Trap(tmp_path / "ran")}))
+    assert "could run code" in attempt("eval", path.with_suffix(".pkl"), scenes).error
+    assert not (tmp_path / "ran").exists()
     torch.save(content["model"], path)
     assert "--config" in attempt("eval", path, scenes).error

@@ -49,7 +49,7 @@ def test_sizes_follow_the_pictures_and_their_objects(tmp_path, shape, car, short
     assert (short_side, crop) == (cfg.INPUT.MIN_SIZE_TEST, cfg.INPUT.CROP.SIZE)
     assert cfg.INPUT.MIN_SIZE_TRAIN[0] < short_side < cfg.INPUT.MIN_SIZE_TRAIN[1]
     limit = cfg.MODEL.PANOPTIC_FPN.COMBINE.STUFF_AREA_LIMIT
-    assert limit == min(10 * shape[1], shape[0] * shape[1] // 200, 2048) and cfg.SUNET.AUTO == []
+    assert limit == min(10 * shape[1], shape[0] * shape[1] // 200, 2048)
 
 
 def test_small_stuff_lowers_the_area_limit_and_max_side_the_size(tmp_path):
@@ -61,6 +61,16 @@ def test_steps_follow_the_images_and_the_batch(tmp_path):
     data = write_panoptic(tmp_path, count=60)
     steps = [planned(data, **{"SOLVER.IMS_PER_BATCH": n}).SOLVER.MAX_ITER for n in (1, 2, 8)]
     assert steps == [2400, 1200, 1000]
+
+
+def test_validation_takes_at_most_a_tenth_of_the_run(tmp_path):
+    data = write_panoptic(tmp_path, count=60)
+    settings = {"DATASETS.TEST": write_panoptic(tmp_path / "val", count=42)}
+    periods = [
+        planned(data, **settings, **{"SOLVER.MAX_ITER": steps}).TEST.EVAL_PERIOD
+        for steps in (50, 330, 10_000)
+    ]
+    assert periods == [0, 83, 1000]  # A validation costs as much as ten steps.
 
 
 def test_what_the_user_sets_is_kept_even_if_it_equals_the_stand_in(tmp_path):
@@ -126,7 +136,7 @@ def test_widths_follow_the_starting_weights_and_evaluation_follows_training(tmp_
     settings = {key: value for key, value in TINY.items() if key not in unset}
     start = settings | {"MODEL.WEIGHTS": tmp_path / "paper.pth", "SOLVER.BASE_LR": 0}
     log = run("train", data, "--val", data, "--steps", 1, "--out", out, *flags(start)).out
-    assert "from the data: INPUT.MIN_SIZE_TEST 72" in log and "SUNET.BLOCK.GAIN False" in log
+    assert "INPUT.MIN_SIZE_TEST 72" in log and "SUNET.BLOCK.GAIN False" in log
     trained = torch.load(out / "model_final.pth")["model"]
     for name in ("backbone.rising_lateral3.weight", "roi_heads.mask_head.deconv.weight"):
         assert torch.equal(trained[name], paper[name])

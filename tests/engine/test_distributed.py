@@ -21,7 +21,7 @@ from functools import partial
 from pathlib import Path
 from sunet.engine.launch import Cluster, launch
 from tests.engine import test_distributed as tests
-launch(partial(tests.in_each_process, Path(sys.argv[1])), Cluster(2), on_gpu=False)
+launch(partial(tests.in_each_process, Path(sys.argv[1])), Cluster(2), "cpu")
 """
 
 

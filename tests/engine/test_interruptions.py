@@ -1,9 +1,11 @@
 """No lost work: kills, signals, full disks and divergence."""
 
-import itertools
+import json
+import multiprocessing
 import os
 import random
 import resource
+import shutil
 import signal
 import subprocess
 import sys
@@ -12,6 +14,7 @@ import time
 import pytest
 import torch
 
+import sunet
 from sunet.engine.plan import plan_run
 from sunet.engine.run_folder import RunFolder
 from sunet.engine.trainer import Trainer
@@ -126,7 +129,7 @@ def test_a_signal_during_evaluation_does_not_wait_for_it(scenes, tmp_path, attem
         signal.raise_signal(signal.SIGTERM)
         pytest.fail("the evaluation went on")
 
-    monkeypatch.setattr("sunet.engine.trainer.evaluate_all", endless_evaluation)
+    monkeypatch.setattr("sunet.engine.trainer.validation_pq", endless_evaluation)
     assert (
         attempt(*arguments(scenes, tmp_path, **{"TEST.EVAL_PERIOD": 2}), "--val", scenes).error
         == "143"
@@ -168,29 +171,86 @@ def test_another_runs_folder_is_refused_but_evaluation_there_is_not(
     run("eval", undisturbed / "model_final.pth", scenes, "--out", undisturbed)
 
 
-def test_the_best_checkpoint_is_kept_across_a_resume(scenes, tmp_path, run, monkeypatch):
-    scores = itertools.chain([10.0, 30.0], itertools.repeat(20.0))
-    monkeypatch.setattr(
-        "sunet.engine.trainer.evaluate_all", lambda *_: {"panoptic_seg": {"PQ": next(scores)}}
-    )
-    command = (
-        "train",
-        scenes,
-        "--val",
-        scenes,
-        "--out",
-        tmp_path,
-        "--resume",
-        *flags(SETTINGS | {"TEST.EVAL_PERIOD": 1}),
-    )
-    for steps in (3, 5):
-        run(*command, "--steps", steps)
+def test_the_best_checkpoint_is_kept_across_a_resume(checkpoint, scenes, tmp_path):
+    """A huge rate ruins the second run's weights."""
+    settings = {"TEST.EVAL_PERIOD": 1, "SOLVER.BASE_LR": 0}
+    first = sunet.train(scenes, tmp_path, steps=2, start=checkpoint, overrides=settings)
+    second = sunet.train(scenes, tmp_path, steps=4, overrides=["SOLVER.BASE_LR", 0.2], resume=True)
     best = torch.load(tmp_path / "model_best.pth")
-    assert (best["iteration"], best["pq"]) == (1, 30)
+    assert best["iteration"] < 2 and best["pq"] >= first.scores["PQ"] > second.scores["PQ"]
+    history = torch.load(second.checkpoint)["trainer"]["history"]
+    assert [step for step, _ in history["loss"]] == [1, 2, 3, 4]
+    logged = map(json.loads, (tmp_path / "metrics.json").read_text().splitlines())
+    assert any("panoptic_seg/PQ" in line for line in logged)
+
+
+def test_a_damaged_newest_checkpoint_gives_way_to_the_one_before(
+    scenes, undisturbed, tmp_path, run
+):
+    shutil.copytree(undisturbed, tmp_path, dirs_exist_ok=True)
+    for name in ("model_final.pth", "model_0000038.pth"):
+        (tmp_path / name).write_bytes((tmp_path / name).read_bytes()[:9000])
+    result = run(*arguments(scenes, tmp_path))
+    assert "model_0000038.pth: damaged" in result.err and "model_0000035.pth instead" in result.err
+    assert_same_weights(tmp_path, undisturbed)
+
+
+def test_a_picture_that_goes_bad_costs_no_steps(
+    scenes, undisturbed, tmp_path, run, attempt, monkeypatch
+):
+    data, real_step = shutil.copytree(scenes, tmp_path / "data"), Trainer.run_step
+    pictures = data / "leftImg8bit" / "train"
+
+    def step(self):
+        if self.iter == 5:
+            pictures.rename(tmp_path / "away")
+        real_step(self)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Trainer, "run_step", step)
+        result = attempt(*arguments(data, tmp_path / "out"))
+    assert "leftImg8bit.png" in result.error and "Saved after step 5" in result.err
+    (tmp_path / "away").rename(pictures)
+    assert "model_0000004.pth" in run(*arguments(data, tmp_path / "out")).out
+    assert_same_weights(tmp_path / "out", undisturbed)
+
+
+def test_a_killed_worker_gives_one_line_and_a_checkpoint(scenes, tmp_path, attempt, monkeypatch):
+    real_step = Trainer.run_step
+
+    def step(self):
+        real_step(self)
+        if self.iter == 1:
+            multiprocessing.active_children()[0].kill()
+
+    monkeypatch.setattr(Trainer, "run_step", step)
+    settings = {"DATALOADER.NUM_WORKERS": 1, "SOLVER.CHECKPOINT_PERIOD": 0}
+    error = attempt(*arguments(scenes, tmp_path, **settings)).error
+    assert "DataLoader worker" in error and "\n" not in error and RunFolder(tmp_path).numbered()
+
+
+def test_a_full_gpu_is_named_with_what_to_lower(scenes, tmp_path, attempt, monkeypatch):
+    def step(self):
+        raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
+
+    monkeypatch.setattr(Trainer, "run_step", step)
+    assert "Lower SOLVER.IMS_PER_BATCH" in attempt(*arguments(scenes, tmp_path)).error
+
+
+def test_a_second_run_into_a_folder_is_refused_at_its_start(scenes, tmp_path, attempt, monkeypatch):
+    errors = []
+
+    def step(self):
+        errors.append(attempt(*arguments(scenes, tmp_path)).error)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(Trainer, "run_step", step)
+    assert attempt(*arguments(scenes, tmp_path)).error == "130"
+    assert len(errors) == 1 and "another run is writing" in errors[0]
 
 
 def test_moments_follow_their_parameters_when_the_groups_change(scenes, undisturbed):
-    cfg = RunFolder(undisturbed).latest().config
+    cfg = sunet.get_config(undisturbed / "config.yaml")
     moments = []
     for factor in (cfg.SUNET.SOLVER.BACKBONE_LR_FACTOR, 1.0):
         cfg.SUNET.SOLVER.BACKBONE_LR_FACTOR = factor

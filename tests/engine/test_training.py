@@ -103,7 +103,7 @@ def test_eval_only_refuses_incomplete_weights(scenes, tmp_path, attempt):
         (["--config", "nope"], "sunet_R50_finetune"),
         (["--set", "MODEL.WEIGHTS", "absent.pth"], "absent.pth: no such"),
         (["--set", "MODEL.WEIGHTS", "", "--set", "MODEL.BACKBONE.NAME", "nope"], "nope"),
-        (["--set", "MODEL.DEVICE", "cuda:99"], "does not have"),
+        (["--set", "MODEL.DEVICE", "cuda:99"], "cannot be used"),
         (["--val", "nowhere"], "nowhere: no such"),
     ],
 )
@@ -114,6 +114,18 @@ def test_mistakes_get_a_short_message(scenes, tmp_path, attempt, options, cause)
 def test_random_weights_under_frozen_norms_are_warned_of(scenes, tmp_path, run):
     result = run("train", scenes, "--steps", 1, "--out", tmp_path, *flags(TINY))
     assert "norms are frozen" in result.err and "validating on the val split" in result.out
+
+
+@pytest.mark.parametrize("precision", ["auto", "fp16"])
+def test_training_and_prediction_on_each_device(checkpoint, scenes, tmp_path, device, precision):
+    settings = {"MODEL.DEVICE": device, "SUNET.PRECISION": precision, "SOLVER.BASE_LR": 1e-5}
+    settings |= {"SOLVER.AMP.ENABLED": True, "SOLVER.IMS_PER_BATCH": 1}
+    # The scale starts high, and each of the first steps that overflow halves it.
+    run = sunet.train(scenes, tmp_path, steps=8, start=checkpoint, overrides=settings)
+    before, after = (torch.load(file, "cpu") for file in (checkpoint, run.checkpoint))
+    name = "backbone.fpn_output2.weight"
+    assert run.scores["PQ"] > 50 and not torch.equal(before["model"][name], after["model"][name])
+    assert precision == "auto" or after["trainer"]["scaler"]["scale"] > 1
 
 
 def rates_and_decays(name):

@@ -1,0 +1,98 @@
+"""A class is its name: in fine-tuning, resuming and joining."""
+
+import json
+
+import pytest
+import torch
+
+import sunet
+from sunet.engine.evaluation import evaluate
+from sunet.engine.initialization import initial_network
+from sunet.engine.plan import plan_run
+from sunet.engine.starting_config import starting_config
+from sunet.inference.trained_model import TrainedModel
+from sunet.structures.joint_labels import join
+from sunet.structures.labels import Category, LabelSpace
+from tests.data.conversions import to_coco, to_labelme
+from tests.support import TINY, read_all, write_panoptic
+
+
+def relabelled(scenes, split, folder, edit):
+    path = to_coco(*read_all(scenes, split=split), folder / split, "panoptic")
+    content = json.loads(path.read_text())
+    edit(content["categories"], [s for a in content["annotations"] for s in a["segments_info"]])
+    path.write_text(json.dumps(content))
+    return path
+
+
+def reverse_ids(categories, segments):
+    for category in categories:
+        category["id"] = 100 - category["id"]
+    for segment in segments:
+        segment["category_id"] = 100 - segment["category_id"]
+
+
+def rename_and_add(categories, segments):
+    for category in categories:
+        category["name"] = {"building": "house", "car": "auto"}.get(
+            category["name"], category["name"]
+        )
+    categories += [
+        {"id": 1, "name": "puddle", "isthing": 0},
+        {"id": 2, "name": "dog", "isthing": 1},
+    ]
+    reverse_ids(categories, segments)
+
+
+@pytest.mark.parametrize("edit", [reverse_ids, rename_and_add])
+def test_fine_tuning_starts_where_the_model_was(checkpoint, scenes, tmp_path, caplog, edit):
+    train, val = (relabelled(scenes, split, tmp_path, edit) for split in ("train", "val"))
+    changes = {"DATASETS.TRAIN": train, "DATASETS.TEST": val, "OUTPUT_DIR": tmp_path}
+    with caplog.at_level("INFO"):
+        plan = plan_run(starting_config(tmp_path, None, checkpoint, False, changes))
+        model = TrainedModel.snapshot(initial_network(plan, plan.cfg), plan.cfg, plan.data.labels)
+    before = sunet.evaluate(checkpoint, scenes)
+    after = evaluate(model, plan.data.validation[0]).scores
+    if edit is rename_and_add:
+        after |= {"PQ-building": after["PQ-house"], "PQ-car": after["PQ-auto"]}
+        assert "puddle (stuff)" in caplog.text and "house (continues building)" in caplog.text
+        assert "Classes dropped: building, car" in caplog.text
+    for name in ("road", "sky", "building", "vegetation", "car", "person"):
+        assert after[f"PQ-{name}"] == pytest.approx(before[f"PQ-{name}"], abs=1)
+
+
+def test_known_stuff_stays_stuff_where_the_files_do_not_say(checkpoint, scenes, tmp_path):
+    data = to_labelme(*read_all(scenes), tmp_path / "data", as_masks=True)
+    run = sunet.train(data, tmp_path / "out", steps=1, start=checkpoint)
+    kinds = {c["name"]: c["isthing"] for c in torch.load(run.checkpoint)["labels"]}
+    assert (kinds["road"], kinds["sky"], kinds["car"]) == (0, 0, 1) and "train" not in kinds
+
+
+def test_a_run_resumes_on_other_ids_and_colours_but_not_on_other_names(tmp_path):
+    def recolour(content):
+        content["categories"][0]["color"] = [1, 2, 3]
+        reverse_ids(
+            content["categories"], [s for a in content["annotations"] for s in a["segments_info"]]
+        )
+
+    out = tmp_path / "out"
+    sunet.train(write_panoptic(tmp_path), out, steps=1, overrides=TINY)
+    run = sunet.train(write_panoptic(tmp_path, edit=recolour), out, steps=2, resume=True)
+    assert [c["id"] for c in torch.load(run.checkpoint)["labels"]] == [3, 7, 9]
+    renamed = write_panoptic(tmp_path, edit=lambda c: c["categories"][0].update(name="bus"))
+    with pytest.raises(sunet.InputError, match="--from"):
+        sunet.train(renamed, out, steps=3, resume=True)
+
+
+def test_sets_that_differ_in_a_colour_join_with_their_ids():
+    spaces = [
+        LabelSpace([Category.named(7, "road", False, color), Category.named(26, "car", True)])
+        for color in ((1, 2, 3), (9, 9, 9))
+    ]
+    assert [category.id for category in join(spaces).categories] == [7, 26]
+
+
+def test_automatic_colours_can_be_told_apart():
+    labels = LabelSpace(Category.named(n, f"class {n}", n > 3) for n in range(12))
+    colors = torch.tensor([category.color for category in labels.categories]).float()
+    assert torch.pdist(colors).min() > 60
