@@ -20,14 +20,18 @@ from sunet.data.checks import check_stuff_names, open_labelled
 from sunet.data.records import ReadOptions
 from sunet.data.splits import unseen_part
 from sunet.engine import trainer
-from sunet.engine.evaluation import evaluate_all, flat_scores
+from sunet.engine.evaluation import evaluate_all
 from sunet.engine.launch import Cluster, launch
 from sunet.engine.starting_config import starting_config
 from sunet.engine.trainer import Run
+from sunet.evaluation.report import write_report
+from sunet.evaluation.scoring import score_files
+from sunet.evaluation.tables import format_evaluation
 from sunet.inference.backends.onnx_export import export_onnx
 from sunet.inference.batch import predict_files
 from sunet.inference.predictor import Predictor
 from sunet.inference.trained_model import TrainedModel
+from sunet.inference.writers import DEFAULT_KINDS
 from sunet.utils.devices import default_device
 from sunet.utils.errors import InputError
 from sunet.utils.logs import log_to_terminal
@@ -89,6 +93,7 @@ def evaluate(
     config: ConfigSource | None = None,
     overrides: Overrides = (),
     conf: float | None = None,
+    scale: float | None = None,
     tta: bool = False,
     compile: bool = False,
     num_gpus: int = 1,
@@ -99,7 +104,10 @@ def evaluate(
 
     Pictures that the model was trained on are left out, unless `all_images` asks for them.
     """
-    cluster, changes = Cluster(num_gpus, imports=imports), _changes(overrides, conf, tta, compile)
+    cluster, changes = (
+        Cluster(num_gpus, imports=imports),
+        _changes(overrides, conf, scale, tta, compile),
+    )
     job = partial(_evaluate, model, config, changes, str(data), reading, all_images, out)
     return launch(job, cluster, changes.get("MODEL.DEVICE", default_device()))
 
@@ -109,9 +117,11 @@ def predict(
     inputs: Source | Iterable[Source],
     out: Source,
     *,
+    save: str | Sequence[str] = DEFAULT_KINDS,
     config: ConfigSource | None = None,
     overrides: Overrides = (),
     conf: float | None = None,
+    scale: float | None = None,
     tta: bool = False,
     compile: bool = False,
     num_gpus: int = 1,
@@ -122,8 +132,13 @@ def predict(
 
     For results in memory, use `Predictor`.
     """
-    cluster, changes = Cluster(num_gpus, imports=imports), _changes(overrides, conf, tta, compile)
-    job = partial(_predict, model, config, changes, _names(inputs), Path(out), reading)
+    cluster, changes = (
+        Cluster(num_gpus, imports=imports),
+        _changes(overrides, conf, scale, tta, compile),
+    )
+    job = partial(
+        _predict, model, config, changes, _names(inputs), Path(out), _listed(save), reading
+    )
     launch(job, cluster, changes.get("MODEL.DEVICE", default_device()))
     return Path(out)
 
@@ -142,21 +157,31 @@ def check(data: Source, out: Source | None = None, **reading: Any) -> int:
     return sum(survey(split, out and Path(out) / name) for name, split in splits.items())
 
 
-def score(truth: Source, prediction: Source, out: Source | None = None, **reading: Any) -> Scores:
-    from sunet.evaluation.pq import summarize
-    from sunet.evaluation.report import write_report
-    from sunet.evaluation.scoring import Comparison
-    from sunet.evaluation.tables import format_results
+def score(
+    truth: Source,
+    prediction: Source,
+    against: Source | None = None,
+    *,
+    out: Source | None = None,
+    **reading: Any,
+) -> Scores:
+    """PQ of any model's COCO panoptic output. The report goes into `out`.
 
-    comparison = Comparison(str(truth), Path(prediction), _options(reading))
-    outcomes = comparison.outcomes()
-    scores = summarize((o for image in outcomes for o in image), comparison.truth.labels)
-    logger.info(format_results({"panoptic_seg": scores}))
+    Args:
+        against: a second prediction to compare with. The scores then also have "PQ_difference",
+            and the ends of its 95% interval as "PQ_difference_low" and "PQ_difference_high".
+    """
+    other = Path(against) if against else None
+    evaluation = score_files(str(truth), Path(prediction), _options(reading), other)
+    logger.info(format_evaluation(evaluation))
     if out:
-        write_report(
-            Path(out), comparison.truth, outcomes, comparison.prediction, {"panoptic_seg": scores}
-        )
-    return scores
+        logger.info(f"\nReport: {write_report(Path(out), evaluation)}")
+    differences = {
+        f"{name}_difference{'' if part == 'difference' else f'_{part}'}": value
+        for name, parts in (evaluation.difference or {}).items()
+        for part, value in parts.items()
+    }
+    return evaluation.scores | differences
 
 
 def export(
@@ -186,10 +211,8 @@ def _evaluate(
 ) -> Scores:
     model = TrainedModel.load(source, config, as_overrides(changes))
     dataset = open_labelled(data, _options(reading, known=model.labels))
-    dataset = unseen_part(
-        dataset, seen_pictures(getattr(model, "description", None)), keep_all=all_images
-    )
-    return flat_scores(evaluate_all(model, [dataset], Path(out) if out else None))
+    dataset = unseen_part(dataset, seen_pictures(model.description), keep_all=all_images)
+    return evaluate_all(model, [dataset], Path(out) if out else None)
 
 
 def _predict(
@@ -198,18 +221,24 @@ def _predict(
     changes: dict[str, Any],
     inputs: list[str],
     out: Path,
+    save: Sequence[str],
     reading: dict[str, Any],
 ) -> None:
     predictor = Predictor(source, as_overrides(changes), config=config)
-    predict_files(predictor, inputs, out, _options(reading, known=predictor.labels, whole=True))
+    predict_files(
+        predictor, inputs, out, _options(reading, known=predictor.labels, whole=True), save
+    )
 
 
-def _changes(overrides: Overrides, conf: float | None, tta: bool, compile: bool) -> dict[str, Any]:
+def _changes(
+    overrides: Overrides, conf: float | None, scale: float | None, tta: bool, compile: bool
+) -> dict[str, Any]:
     """The config values that the keywords for inference stand for."""
     if conf is not None and not 0 <= conf <= 1:
         raise InputError(f"--conf is {conf}; give a score from 0 to 1")
     values = {
         "MODEL.PANOPTIC_FPN.COMBINE.INSTANCES_CONFIDENCE_THRESH": conf,
+        "SUNET.INPUT.SCALE": scale,
         "TEST.AUG.ENABLED": tta or None,
         "SUNET.COMPILE": compile or None,
     }
@@ -220,11 +249,15 @@ def _options(reading: dict[str, Any], **fixed: Any) -> ReadOptions:
     """The data keywords as Python users write them: `stuff` may also be "road,sky"."""
     values = {name: value for name, value in reading.items() if value is not None}
     if "stuff" in values:
-        names = values["stuff"].split(",") if isinstance(values["stuff"], str) else values["stuff"]
-        values["stuff"] = tuple(name.strip() for name in names if name.strip())
+        values["stuff"] = _listed(values["stuff"])
     if "images" in values:
         values["images"] = Path(values["images"])
     return ReadOptions(**values, **fixed)
+
+
+def _listed(words: str | Iterable[str]) -> tuple[str, ...]:
+    words = words.split(",") if isinstance(words, str) else words
+    return tuple(word.strip() for word in words if word.strip())
 
 
 def _names(sources: Source | Iterable[Source]) -> list[str]:

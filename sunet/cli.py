@@ -23,6 +23,7 @@ from sunet.engine.experiment import run_experiment
 from sunet.engine.launch import Cluster, launch
 from sunet.engine.starting_config import DEFAULT_CONFIG
 from sunet.evaluation.tables import without_nan
+from sunet.inference.writers import DEFAULT_KINDS, WRITERS
 from sunet.utils.errors import InputError, Stopped
 from sunet.utils.logs import log_to_terminal
 from sunet.utils.system import import_modules, keep_freed_memory
@@ -97,10 +98,13 @@ def build_parser() -> argparse.ArgumentParser:
     add = command("predict", api.predict, "Label pictures and videos", *running)
     add("inputs", nargs="+", metavar="INPUT", help="pictures, videos, folders, globs or a data set")
     add("--out", required=True, metavar="DIR", help="for labels and overlays")
+    summary = f"any of {', '.join(WRITERS)}; default: {','.join(DEFAULT_KINDS)}"
+    add("--save", default=DEFAULT_KINDS, metavar="KIND,...", help=summary)
 
     add = command("score", api.score, "Compute PQ of any model's COCO panoptic output", _data)
     add("truth", metavar="TRUTH", help=DATA)
     add("prediction", metavar="PREDICTION", help="a COCO panoptic JSON, or its folder")
+    add("against", nargs="?", metavar="OTHER", help="a second prediction, to compare with")
     add("--json", action="store_true", help="print the scores as one JSON object")
     add("--out", metavar="DIR", help="for the report")
 
@@ -128,6 +132,8 @@ def _model(add: AddArgument) -> None:
 
 def _inference(add: AddArgument) -> None:
     add("--conf", type=float, metavar="P", help="the score from which an object counts")
+    summary = "1 for pictures as sharp as those of training, 0.25 for four times as sharp"
+    add("--scale", type=float, metavar="FACTOR", help=summary)
     add("--tta", action="store_true", help="average over flips and scales: slower, often better")
     add("--compile", action="store_true", help="use torch.compile; see docs/speed.md")
 

@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
 
 from sunet.evaluation.pq import match_segments, summarize
-from sunet.inference.writers.panoptic import panoptic_writer
+from sunet.inference.folder import PredictionFolder
+from sunet.inference.writers.base import Labelled
 from sunet.modeling.fusion import AdaptiveFusion, HeuristicMerge, PanopticHead
 from sunet.structures.runs import Runs
 from sunet.structures.segments import Meaning, Panoptic
@@ -62,10 +63,11 @@ def test_every_pixel_has_one_id_and_the_segments_list_them(rule, seed, count, si
 def test_labels_survive_a_write_and_a_read(tmp_path_factory, layout, ids, meanings):
     original, path = (
         numbered(layout, ids, meanings),
-        tmp_path_factory.mktemp("labels") / "labels.json",
+        tmp_path_factory.mktemp("labels") / "panoptic.json",
     )
-    with panoptic_writer(path, CITYSCAPES) as writer:
-        writer.add(original, "é 1", "a/é.1", "a/é.1.jpg")
+    folder = PredictionFolder(path.parent, CITYSCAPES, {}, ["panoptic"])
+    folder.add(Labelled(original, None, "a/é.1", "é 1", "a/é.1.jpg"), "a", "x")
+    folder.publish()
     dataset, (copy,) = read_all(path)
     assert np.array_equal(copy.ids, original.ids) and copy.segments == original.segments
     assert dataset.labels == CITYSCAPES

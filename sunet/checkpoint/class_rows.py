@@ -10,6 +10,7 @@ from torch import Tensor
 
 from sunet.checkpoint.weights import Weights
 from sunet.structures.labels import LabelSpace
+from sunet.structures.numbering import Numbering
 
 
 def with_classes(
@@ -31,29 +32,24 @@ def with_classes(
             continue
         channels = [heirs.get(category.id) for category in labels.categories]
         if per_stuff:
-            sources = _semantic_rows(channels, old, labels, weights.merged_things, not per_thing)
-            rows, size = _semantic_size(old, weights.merged_things), per_stuff
+            was = Numbering.of(old, weights.merged_things)
+            sources = _semantic_rows(channels, was, Numbering.of(labels, cfg.SUNET.MERGED_THINGS))
+            rows, size = was.num_channels, per_stuff
         else:  # The detector counts only things, and may have more rows after them: the background.
             things = channels[len(labels.stuff) :]
             sources = [None if c is None else c - len(old.stuff) for c in things]
             rows, size = len(old.things), per_thing
-        if rows and tensor.shape[axis] >= rows * size:
+        if rows and sources and tensor.shape[axis] >= rows * size:
             tensors[name] = _pick(tensor.movedim(axis, 0), sources, rows, size).movedim(0, axis)
     return replace(weights, tensors=tensors)
 
 
-def _semantic_size(labels: LabelSpace, merged: bool) -> int:
-    return len(labels.stuff) + 1 if merged and labels.things else len(labels)
-
-
-def _semantic_rows(
-    channels: list[int | None], old: LabelSpace, new: LabelSpace, was_merged: bool, is_merged: bool
-) -> list[int | None]:
-    """The old row for each new one. A head with merged things has their one row first."""
-    was_merged, is_merged = was_merged and bool(old.things), is_merged and bool(new.things)
-    if was_merged:
-        channels = [c if c is None else c + 1 if c < len(old.stuff) else 0 for c in channels]
-    return [0 if was_merged else None, *channels[: len(new.stuff)]] if is_merged else channels
+def _semantic_rows(sources: list[int | None], old: Numbering, new: Numbering) -> list[int | None]:
+    """For each of the new classes, the old one that it continues -> the same for a head's rows."""
+    if new.merged_things:
+        sources = [*sources[: new.num_stuff], old.num_stuff if old.merged_things else None]
+    rows = [c if c is None else int(old.to_head(old.channels(torch.tensor(c)))) for c in sources]
+    return [rows[channel] for channel in new.to_head(torch.arange(len(rows))).argsort()]
 
 
 def _pick(tensor: Tensor, sources: list[int | None], classes: int, size: int) -> Tensor:

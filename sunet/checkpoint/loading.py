@@ -106,8 +106,3 @@ def _modules(names: Iterable[str]) -> str:
         return re.sub(r"\d+$", "*", ".".join(path if is_last_layer else path[:2]))
 
     return name_some(dict.fromkeys(map(part, names)), 12)
-
-
-# TRANSITIONAL
-def match_convention(cfg: CfgNode, weights: Weights, user_keys: object, adopt: bool) -> None:
-    check_compatible(weights, cfg)

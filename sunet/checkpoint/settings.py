@@ -14,6 +14,7 @@ from sunet.data.catalog import open_dataset
 from sunet.data.splits import read_options
 from sunet.structures.joint_labels import join
 from sunet.structures.labels import LabelSpace
+from sunet.structures.numbering import Numbering
 from sunet.structures.standard_labels import CITYSCAPES, coco_labels
 from sunet.utils.devices import check_device
 from sunet.utils.errors import InputError
@@ -37,6 +38,8 @@ def load_for_inference(
     check_device(cfg.MODEL.DEVICE)
     trained_with = config_to_dict(weights.config) if weights.config else {}
     resolve(cfg, {"the weights": settings_from_weights(weights, cfg) | trained_with})
+    if weights.config and not cfg.SUNET.INPUT.TRAINED_ON:
+        cfg.SUNET.INPUT.TRAINED_ON = weights.config.SUNET.INPUT.TRAINED_ON
     check_compatible(weights, cfg)
     labels = weights.labels or _labels_of_training_sets(cfg, weights)
     set_class_counts(cfg, labels)
@@ -78,9 +81,9 @@ def check_compatible(weights: Weights, cfg: CfgNode) -> None:
 
 
 def set_class_counts(cfg: CfgNode, labels: LabelSpace) -> None:
-    cfg.MODEL.ROI_HEADS.NUM_CLASSES = len(labels.things)
-    thing_channels = min(len(labels.things), 1) if cfg.SUNET.MERGED_THINGS else len(labels.things)
-    cfg.MODEL.SEM_SEG_HEAD.NUM_CLASSES = len(labels.stuff) + thing_channels
+    numbering = Numbering.of(labels, cfg.SUNET.MERGED_THINGS)
+    cfg.MODEL.ROI_HEADS.NUM_CLASSES = numbering.num_things
+    cfg.MODEL.SEM_SEG_HEAD.NUM_CLASSES = numbering.num_channels
 
 
 def _other_convention(weights: Weights, cfg: CfgNode) -> dict[str, Any]:

@@ -156,13 +156,3 @@ def _from_timm(name: str) -> Weights:
     mean, std = (tuple(round(255 * v, 3) for v in pretrained[key]) for key in ("mean", "std"))
     tensors = renaming.from_classifier(safetensors.torch.load_file(path))
     return Weights(name, path, tensors, Convention("RGB", mean, std, stride_in_1x1=False))
-
-
-# TRANSITIONAL: deleted once the callers have switched.
-def describe_model(cfg: CfgNode, labels: LabelSpace) -> dict[str, Any]:
-    return Description(cfg, labels).to_json()
-
-
-def read_description(source: str, content: dict[str, Any]) -> tuple[CfgNode, LabelSpace]:
-    description = Description.from_json(source, content)
-    return description.cfg, description.labels

@@ -30,8 +30,3 @@ __all__ = [
     "resolve",
     "shipped_configs",
 ]
-
-
-# TRANSITIONAL
-def fill_auto(cfg, values):  # type: ignore
-    resolve(cfg, {"the weights": values})

@@ -19,9 +19,17 @@ def add_sunet_config(cfg: CfgNode) -> None:
     node.INPUT = CfgNode()
     node.INPUT.MAX_SIDE = 0  # Larger pictures are scaled down before all else; 0 is no limit.
     node.INPUT.MOST_ZOOM = 1.5  # Training may choose to enlarge pictures of small objects this much.
+    # Every picture is resized by the factor that the typical one is, and not to one short side.
+    node.INPUT.SAME_SCALE = False
+    # Training notes here the [height, width] of its typical picture, and of its largest one.
+    node.INPUT.TRAINED_ON = []
+    # What would give a picture's objects the size that they have in the training pictures: 1 for a
+    # wider view, and 0.25 for a picture four times as sharp. At 0 it is found out.
+    node.INPUT.SCALE = 0.0
+    node.INPUT.TILE = 1024  # What is too large for the network is cut into tiles of this side.
     node.INPUT.SCALE_RANGE = []  # [low, high]: scale at random, then crop to the size before.
     node.INPUT.OBJECT_CROPS = 0.0  # This share of the crops is placed on an object.
-    node.INPUT.AUGMENTATIONS = []  # These entries of AUGMENTATION_REGISTRY follow the crop.
+    node.INPUT.AUGMENTATIONS = []  # These follow the crop: "turns", "color", or your own.
     node.INPUT.TTA_SCALES = [0.75, 1.0, 1.25, 1.5]  # They apply if TEST.AUG.MIN_SIZES is empty.
 
     # The share of each training set to validate on, if DATASETS.TEST is empty. None stands for a

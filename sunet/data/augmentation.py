@@ -1,34 +1,22 @@
 """The image transforms that a config asks for."""
 
+from collections.abc import Sequence
+
 import numpy as np
 from detectron2.config import CfgNode
 from detectron2.data import detection_utils
 from detectron2.data import transforms as T
 from detectron2.utils.registry import Registry
 
-from sunet.structures.segments import Panoptic
+from sunet.data.resizing import ScaledWindow, blank, build_resizing, scaled
+from sunet.structures.segments import Segment
 from sunet.utils.errors import registered
 
 # An entry takes the config, and returns one of Detectron2's augmentations.
 AUGMENTATION_REGISTRY = Registry("SUNET_AUGMENTATION")
 
-
-class LimitLongSide(T.Augmentation):
-    def __init__(self, limit: int) -> None:
-        self.limit = limit
-
-    def get_transform(self, image: np.ndarray) -> T.Transform:
-        return _scaled(image, min(self.limit / max(image.shape[:2]), 1))
-
-
-class ResizeShortestEdge(T.ResizeShortestEdge):
-    """Detectron2's would shrink a very thin picture to no pixels."""
-
-    def get_transform(self, image: np.ndarray) -> T.Transform:
-        resize = super().get_transform(image)
-        if isinstance(resize, T.ResizeTransform):
-            resize.new_h, resize.new_w = max(resize.new_h, 1), max(resize.new_w, 1)
-        return resize
+LARGE_PICTURE = 2**21  # pixels
+COLOR_JITTER = 0.25
 
 
 class ScaleAndCrop(T.Augmentation):
@@ -41,9 +29,9 @@ class ScaleAndCrop(T.Augmentation):
         scale = np.random.uniform(self.low, self.high)
         height, width = image.shape[:2]
         if scale <= 1:
-            return _scaled(image, scale)
+            return scaled(image, scale)
         left, top = (np.random.randint(round(side * scale) - side + 1) for side in (width, height))
-        return T.TransformList([_scaled(image, scale), T.CropTransform(left, top, width, height)])
+        return T.TransformList([scaled(image, scale), T.CropTransform(left, top, width, height)])
 
 
 class ObjectCrop(T.RandomCrop):
@@ -63,9 +51,46 @@ class ObjectCrop(T.RandomCrop):
         return T.CropTransform(*corner.tolist(), *size.tolist())
 
 
-def draw_object(truth: Panoptic) -> np.ndarray | None:
+class ResizeThenCrop(T.Augmentation):
+    """The two in turn. Of a large picture, only the part that the crop keeps is resized."""
+
+    def __init__(self, resize: T.Augmentation, crop: ObjectCrop) -> None:
+        self.resize, self.crop = resize, crop
+
+    def get_transform(self, image: np.ndarray, boxes: np.ndarray | None) -> T.Transform:
+        resize = self.resize.get_transform(image)
+        if not isinstance(resize, T.ResizeTransform):
+            return self.crop.get_transform(image, boxes)
+        moved = None if boxes is None else resize.apply_box(boxes)
+        crop = self.crop.get_transform(blank(resize.new_h, resize.new_w), moved)
+        is_large = max(resize.h * resize.w, resize.new_h * resize.new_w) > LARGE_PICTURE
+        return ScaledWindow(resize, crop) if is_large else T.TransformList([resize, crop])
+
+
+class Transpose(T.Transform):
+    def apply_image(self, image: np.ndarray) -> np.ndarray:
+        return image.swapaxes(0, 1)
+
+    def apply_coords(self, coords: np.ndarray) -> np.ndarray:
+        return coords[:, ::-1]
+
+
+@AUGMENTATION_REGISTRY.register()
+def turns(cfg: CfgNode) -> T.Augmentation:
+    """With the usual flip, this gives all eight mirror images and quarter turns."""
+    return T.AugmentationList([T.RandomFlip(horizontal=False, vertical=True), T.RandomApply(Transpose())])
+
+
+@AUGMENTATION_REGISTRY.register()
+def color(cfg: CfgNode) -> T.Augmentation:
+    """Brightness, contrast and saturation. Hues stay, since they may be what tells classes apart."""
+    kinds = T.RandomBrightness, T.RandomContrast, T.RandomSaturation
+    return T.AugmentationList([kind(1 - COLOR_JITTER, 1 + COLOR_JITTER) for kind in kinds])
+
+
+def draw_object(segments: Sequence[Segment]) -> np.ndarray | None:
     """The (1, 4) box of a random object, for `ObjectCrop`. Each class present is equally likely."""
-    objects = [s for s in truth.segments if s.isthing and not s.iscrowd]
+    objects = [s for s in segments if s.isthing and not s.iscrowd]
     if not objects:
         return None
     category = np.random.choice(sorted({s.category for s in objects}))
@@ -74,24 +99,15 @@ def draw_object(truth: Panoptic) -> np.ndarray | None:
 
 
 def build_augmentations(cfg: CfgNode, is_train: bool) -> list[T.Augmentation]:
-    """Detectron2's resize and flip. A crop comes after all resizing, so it sets the input size."""
-    resize, *flip = detection_utils.build_augmentation(cfg, is_train)
-    resize = ResizeShortestEdge(resize.short_edge_length, resize.max_size, resize.sample_style)
-    ours = cfg.SUNET.INPUT
-    steps = [LimitLongSide(ours.MAX_SIDE), resize] if ours.MAX_SIDE else [resize]
-    if is_train and ours.SCALE_RANGE:
+    """Resize, crop, flip, and what the config names. So the crop sets the size of the input."""
+    steps, ours = build_resizing(cfg, is_train), cfg.SUNET.INPUT
+    if not is_train:
+        return steps
+    if ours.SCALE_RANGE:
         steps.append(ScaleAndCrop(*ours.SCALE_RANGE))
-    if is_train and cfg.INPUT.CROP.ENABLED:
-        steps.append(ObjectCrop(cfg.INPUT.CROP.TYPE, cfg.INPUT.CROP.SIZE, ours.OBJECT_CROPS))
-    names = ours.AUGMENTATIONS if is_train else ()
-    own = [registered(AUGMENTATION_REGISTRY, n, "SUNET.INPUT.AUGMENTATIONS")(cfg) for n in names]
-    return steps + flip + own
-
-
-def _scaled(image: np.ndarray, scale: float) -> T.Transform:
-    if scale == 1:
-        return T.NoOpTransform()
-    height, width = image.shape[:2]
-    return T.ResizeTransform(
-        height, width, max(round(height * scale), 1), max(round(width * scale), 1)
-    )
+    if cfg.INPUT.CROP.ENABLED:
+        crop = ObjectCrop(cfg.INPUT.CROP.TYPE, cfg.INPUT.CROP.SIZE, ours.OBJECT_CROPS)
+        steps.append(crop if ours.SCALE_RANGE else ResizeThenCrop(steps.pop(), crop))
+    _, *flip = detection_utils.build_augmentation(cfg, is_train)
+    key = "SUNET.INPUT.AUGMENTATIONS"
+    return steps + flip + [registered(AUGMENTATION_REGISTRY, n, key)(cfg) for n in ours.AUGMENTATIONS]

@@ -1,7 +1,8 @@
 """From a record to the model's input: boxes, masks and semantic labels from panoptic labels."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,12 +13,16 @@ from detectron2.structures import Boxes, Instances
 
 from sunet.data.augmentation import build_augmentations, draw_object
 from sunet.data.records import Record, read_record_picture, read_truth
+from sunet.data.resizing import is_plain, scaled
 from sunet.io.coco_panoptic import ids_to_rgb, rgb_to_ids
 from sunet.structures.joint_labels import find_channels
 from sunet.structures.labels import LabelSpace
 from sunet.structures.masks import SegmentMasks
 from sunet.structures.runs import Runs
-from sunet.structures.segments import Panoptic
+from sunet.structures.segments import Segment
+
+KEPT_FROM = 2**22  # Pictures of more pixels stay in memory once they are decoded ...
+KEPT_BYTES = 2**31  # ... as far as this much holds them, in all loaders of a data set together.
 
 
 def to_network_image(picture: np.ndarray, image_format: str) -> torch.Tensor:
@@ -26,16 +31,38 @@ def to_network_image(picture: np.ndarray, image_format: str) -> torch.Tensor:
     return torch.from_numpy(pixels.copy()).permute(2, 0, 1)
 
 
+class _Source(NamedTuple):
+    """A decoded image, from which training crops are cut.
+
+    Attributes:
+        ranks: (H, W, 3) each pixel's position in `ids`, as a colour, which Detectron2 transforms
+            best. All targets come from this one map, so they cannot drift apart.
+        scale: of `picture` and `ranks`, against the file and the `segments`.
+        channels: the semantic channel of each id that has one.
+    """
+
+    picture: np.ndarray
+    ranks: np.ndarray
+    scale: float
+    ids: np.ndarray
+    segments: list[Segment]
+    channels: dict[int, int]
+
+
 class PanopticMapper(DatasetMapper):
     """Maps the records of one data set.
 
     Every sample has "image", (3, H, W) uint8, and the picture's own "height" and "width". For
     training it has "instances" and (H, W) "sem_seg" too, and for evaluation "truth", a `Panoptic`.
+    For inference, a picture that needs tiles has no "image", but the "picture" itself.
 
     Args:
         labels: the data set's classes. Without them, only `network_input` works.
         model_labels: the classes to train, if they are not the data set's own.
         keep_picture: add the "picture" as it was read, for test-time augmentation.
+        is_plain: says from a picture's height and width whether the augmentations are to resize it.
+        largest_side: the longest short side that the augmentations can give, or 0 if unknown.
+        room: bytes in which to keep large pictures.
     """
 
     @configurable
@@ -49,6 +76,9 @@ class PanopticMapper(DatasetMapper):
         model_labels: LabelSpace | None = None,
         ignore_value: int = -1,
         keep_picture: bool = False,
+        is_plain: Callable[[int, int], bool] | None = None,
+        largest_side: int = 0,
+        room: int = 0,
     ) -> None:
         super().__init__(is_train, augmentations=augmentations, image_format=image_format)
         self.labels = labels or LabelSpace([])
@@ -57,45 +87,73 @@ class PanopticMapper(DatasetMapper):
         self.num_stuff = len(model_labels.stuff)
         self.ignore_value = ignore_value
         self.keep_picture = keep_picture
+        self.is_plain, self.largest_side, self.room = is_plain, largest_side, room
+        self._kept: dict[str, _Source] = {}
 
     @classmethod
     def from_config(cls, cfg: CfgNode, is_train: bool = True) -> dict[str, Any]:
+        sides, ours = cfg.INPUT.MIN_SIZE_TRAIN, cfg.SUNET.INPUT
         return {
             "is_train": is_train,
             "augmentations": build_augmentations(cfg, is_train),
             "image_format": cfg.INPUT.FORMAT,
             "ignore_value": cfg.MODEL.SEM_SEG_HEAD.IGNORE_VALUE,
             "keep_picture": cfg.TEST.AUG.ENABLED and not is_train,
+            "is_plain": partial(is_plain, cfg),
+            "largest_side": 0 if ours.SAME_SCALE or 0 in sides else max(sides),
+            "room": KEPT_BYTES // max(cfg.DATALOADER.NUM_WORKERS, 1),
         }
 
     def __call__(self, record: Record) -> dict[str, Any]:
+        if not self.is_train:
+            picture = read_record_picture(record)
+            truth = read_truth(record, self.labels, picture)
+            return {**record, **self.network_input(picture), "truth": truth}
+        source = self._kept.get(record["file_name"]) or self._decode(record)
+        boxes = draw_object(source.segments)
+        boxes = None if boxes is None else boxes * source.scale
+        augmented = T.AugInput(source.picture, boxes=boxes, sem_seg=source.ranks)
+        self.augmentations(augmented)
+        image = to_network_image(augmented.image, self.image_format)
+        ids = source.ids[rgb_to_ids(np.ascontiguousarray(augmented.sem_seg))]
+        return {**record, "image": image, **self._targets(source, ids)}
+
+    def network_input(self, picture: np.ndarray, scale: float | None = None) -> dict[str, Any]:
+        """(H, W, 3) RGB -> the model's input for inference, resized by the config or by `scale`."""
+        sample = {"height": picture.shape[0], "width": picture.shape[1]}
+        if scale is None and self.is_plain and not self.is_plain(*picture.shape[:2]):
+            return sample | {"picture": picture}
+        augmented = T.AugInput(picture)
+        resizing = T.AugmentationList([scaled(picture, scale)]) if scale else self.augmentations
+        resizing(augmented)
+        image = to_network_image(augmented.image, self.image_format)
+        return sample | {"image": image} | ({"picture": picture} if self.keep_picture else {})
+
+    def _decode(self, record: Record) -> _Source:
+        """A large picture costs more to decode than to train on, so it is kept if there is room."""
         picture = read_record_picture(record)
         truth = read_truth(record, self.labels, picture)
-        if not self.is_train:
-            return {**record, **self.network_input(picture), "truth": truth}
-        # All targets come from one transformed id map, so they cannot drift apart.
-        # Detectron2 transforms pictures best, so each id travels as the colour of its rank.
-        runs = truth.runs
+        runs, scale = truth.runs, 1.0
         ranks = ids_to_rgb(runs.paint(np.arange(len(runs.ids), dtype=np.int32)))
-        augmented = T.AugInput(picture, boxes=draw_object(truth), sem_seg=ranks)
-        self.augmentations(augmented)
-        image = to_network_image(augmented.image, self.image_format)
-        ids = runs.ids[rgb_to_ids(np.ascontiguousarray(augmented.sem_seg))]
-        return {**record, "image": image, **self._targets(truth, ids)}
+        is_large = truth.ids.size > KEPT_FROM
+        if is_large and 0 < self.largest_side < min(truth.ids.shape):
+            scale = self.largest_side / min(truth.ids.shape)
+            shrink = scaled(picture, scale)
+            picture, ranks = shrink.apply_image(picture), shrink.apply_segmentation(ranks)
+        channels, segments = truth.channels(self.channels), truth.segments
+        source = _Source(picture, ranks, scale, runs.ids, segments, channels)
+        if is_large and (size := picture.nbytes + ranks.nbytes) <= self.room:
+            self._kept[record["file_name"]] = source
+            self.room -= size
+        return source
 
-    def network_input(self, picture: np.ndarray) -> dict[str, Any]:
-        """(H, W, 3) RGB -> the model's input for inference."""
-        augmented = T.AugInput(picture)
-        self.augmentations(augmented)
-        image = to_network_image(augmented.image, self.image_format)
-        sample = {"image": image, "height": picture.shape[0], "width": picture.shape[1]}
-        return sample | ({"picture": picture} if self.keep_picture else {})
-
-    def _targets(self, truth: Panoptic, ids: np.ndarray) -> dict[str, Any]:
+    def _targets(self, source: _Source, ids: np.ndarray) -> dict[str, Any]:
         """From the labels and their transformed (H, W) ids."""
-        runs, channel_of = Runs(ids), truth.channels(self.channels)
-        channels = np.array([channel_of.get(id, self.ignore_value) for id in runs.ids.tolist()])
-        visible = np.isin(runs.ids, [s.id for s in truth.segments if s.isthing and not s.iscrowd])
+        runs = Runs(ids)
+        channels = np.array(
+            [source.channels.get(id, self.ignore_value) for id in runs.ids.tolist()]
+        )
+        visible = np.isin(runs.ids, [s.id for s in source.segments if s.isthing and not s.iscrowd])
         instances = Instances(ids.shape)
         instances.gt_boxes = Boxes(torch.from_numpy(runs.boxes[visible]))
         instances.gt_classes = torch.from_numpy(channels[visible] - self.num_stuff)

@@ -1,69 +1,116 @@
-"""What a data set contains."""
+"""What a data set contains, as far as the choice of a run's settings depends on it."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from tqdm import tqdm
 
-from sunet.data.formats import coco_instances, coco_panoptic, labelme
-from sunet.data.records import Dataset, Record, read_truth
+from sunet.data.upright import Measures, has_up, measure_orientation
+from sunet.data.records import Dataset, Record, read_record_picture, read_truth
 from sunet.structures.labels import LabelSpace
 from sunet.structures.segments import Segment
 from sunet.utils.system import map_in_threads
 
-LISTED_MEANINGS = {
-    "coco_panoptic": coco_panoptic.listed_meanings,
-    "coco_instances": coco_instances.listed_meanings,
-    "labelme": labelme.listed_meanings,
-}
-
-SAMPLE = 200  # images of each data set that `typical_sizes` reads
+SAMPLE = 200  # At most this many images of each data set are read.
+SAMPLE_PIXELS, FEWEST = 400_000_000, 20  # Of large pictures fewer are, down to this many.
+COMMON_SHARE = 0.1  # A class is common if it has this share of the objects.
+VARIED_SIZES = 0.2  # Sizes vary if the deviation of their logarithms is over this.
 
 
-class TypicalSizes(NamedTuple):
-    """Medians in pixels, but for the area that one stuff segment in twenty falls short of."""
+class Statistics(NamedTuple):
+    """Sizes are medians, in pixels of the pictures.
+
+    Attributes:
+        object_side: the root of an object's area. For a set without objects, the pictures' own.
+        detail: that of the smallest common class or, without objects, the stuff's typical width.
+        small_stuff_area: the area that one stuff segment in twenty falls short of.
+        most_objects: in any image.
+        objects_per_pixel: in an image more crowded than nine in ten.
+        larger_is_wider: the pictures vary in size, and a larger one shows more, not more sharply.
+        has_up: whether turning a picture would give one unlike the others.
+    """
 
     short_side: float
     long_side: float
     width_to_height: float
-    object_side: float  # the root of its area
+    object_side: float
+    detail: float
     small_stuff_area: int
+    most_objects: int
+    objects_per_pixel: float
+    larger_is_wider: bool
+    has_up: bool
 
 
-def typical_sizes(datasets: Sequence[Dataset]) -> TypicalSizes:
-    """From the labels of evenly spaced images."""
+class _Image(NamedTuple):
+    size: tuple[int, ...]
+    things: list[Segment]
+    stuff: list[Segment]
+    run_length: float
+    orientation: Measures
 
-    def measure(source: tuple[Record, LabelSpace]) -> tuple[tuple[int, ...], list[Segment]]:
-        truth = read_truth(*source)
-        return truth.ids.shape, [segment for segment in truth.segments if not segment.iscrowd]
 
-    sample = [(r, d.labels) for d in datasets for r in d.records[:: len(d.records) // SAMPLE + 1]]
-    shapes, images = zip(*map_in_threads(measure, sample))
-    things = [s.area for segments in images for s in segments if s.isthing]
-    stuff = [s.area for segments in images for s in segments if not s.isthing]
-    heights, widths = np.transpose(shapes)
-    return TypicalSizes(
+def measure(datasets: Sequence[Dataset]) -> Statistics:
+    """From evenly spaced images."""
+    sample = [(record, dataset.labels) for dataset in datasets for record in _sample(dataset)]
+    images = list(map_in_threads(lambda source: _measure_image(*source), sample))
+    heights, widths = np.transpose([image.size for image in images])
+    sides = defaultdict(list)
+    for thing in (thing for image in images for thing in image.things):
+        sides[thing.category].append(np.sqrt(thing.area))
+    counts = np.array([len(image.things) for image in images])
+    common = [np.median(own) for own in sides.values() if len(own) >= COMMON_SHARE * counts.sum()]
+    things = [thing.area for image in images for thing in image.things]
+    stuff = [segment.area for image in images for segment in image.stuff]
+    object_side = float(np.sqrt(np.median(things or heights * widths)))
+    stuff_width = 2 * np.median([image.run_length for image in images])
+    return Statistics(
         float(np.median(np.minimum(heights, widths))),
         float(np.median(np.maximum(heights, widths))),
         float(np.median(widths / heights)),
-        float(np.sqrt(np.median(things or heights * widths))),
+        object_side,
+        float(min(common, default=object_side) if things else stuff_width),
         int(np.percentile(stuff or 0, 5, method="lower")),
+        int(counts.max()),
+        float(np.percentile(counts / (heights * widths), 90)),
+        _larger_is_wider(images, by_things=bool(things)),
+        has_up(image.orientation for image in images),
     )
 
 
-def objects_per_image(dataset: Dataset) -> list[list[int]]:
-    """The category ids of each image's things, crowds aside. Reads pixels only if it must."""
-    labels = dataset.labels
+def picture_sizes(datasets: Sequence[Dataset]) -> list[list[int]]:
+    """[height, width] of the typical picture, and of the largest."""
+    sizes = np.array([(r["height"], r["width"]) for dataset in datasets for r in dataset.records])
+    by_area = sizes[sizes.prod(axis=1).argsort(kind="stable")]
+    return by_area[[len(sizes) // 2, -1]].tolist()
 
-    def from_pixels(record: Record) -> list[int]:
-        segments = read_truth(record, labels).segments
-        return [s.category for s in segments if s.isthing and not s.iscrowd]
 
-    if listed := LISTED_MEANINGS.get(dataset.layout):
-        return [
-            [m.category.id for m in listed(record, labels) if m.category.isthing and not m.iscrowd]
-            for record in dataset.records
-        ]
-    objects = map_in_threads(from_pixels, dataset.records)
-    return list(tqdm(objects, "Reading labels", len(dataset.records), leave=False, disable=None))
+def _sample(dataset: Dataset) -> list[Record]:
+    records = dataset.records
+    pixels = np.mean([record["height"] * record["width"] for record in records])
+    return records[:: len(records) // int(np.clip(SAMPLE_PIXELS / pixels, FEWEST, SAMPLE)) + 1]
+
+
+def _measure_image(record: Record, labels: LabelSpace) -> _Image:
+    picture = read_record_picture(record)
+    truth = read_truth(record, labels, picture)
+    segments = [segment for segment in truth.segments if not segment.iscrowd]
+    return _Image(
+        truth.ids.shape,
+        [segment for segment in segments if segment.isthing],
+        [segment for segment in segments if not segment.isthing],
+        float(np.median(truth.runs.lengths)),
+        measure_orientation(picture, truth),
+    )
+
+
+def _larger_is_wider(images: list[_Image], by_things: bool) -> bool:
+    """In a sharper picture the details are larger in proportion, and in a wider one not at all."""
+    images = [image for image in images if image.things or not by_things]
+    sizes = np.log([np.prod(image.size) for image in images]) / 2
+    details = [
+        np.sqrt(np.median([thing.area for thing in image.things])) if by_things else image.run_length
+        for image in images
+    ]
+    return bool(sizes.std() > VARIED_SIZES and np.polyfit(sizes, np.log(details), 1)[0] < 0.5)

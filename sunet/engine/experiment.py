@@ -7,7 +7,7 @@ from detectron2.utils import comm
 
 from sunet.checkpoint.seen import seen_pictures
 from sunet.data.splits import open_test_sets, unseen_part
-from sunet.engine.evaluation import evaluate_all, flat_scores
+from sunet.engine.evaluation import evaluate_all
 from sunet.engine.run_folder import RunFolder
 from sunet.engine.trainer import train
 from sunet.inference.trained_model import TrainedModel
@@ -25,7 +25,7 @@ def run_experiment(cfg: CfgNode, resume: bool, eval_only: bool) -> dict[str, flo
     if not cfg.DATASETS.TEST:
         raise InputError("DATASETS.TEST is empty: there is nothing to evaluate on")
     model = TrainedModel.load(latest.path if latest else cfg.MODEL.WEIGHTS, cfg)
-    seen = seen_pictures(getattr(model, "description", None))
+    seen = seen_pictures(model.description)
     datasets = [unseen_part(dataset, seen) for dataset in open_test_sets(cfg, model.labels)]
     with log_to_file(cfg.OUTPUT_DIR, comm.get_rank()):
-        return flat_scores(evaluate_all(model, datasets, Path(cfg.OUTPUT_DIR) / "inference"))
+        return evaluate_all(model, datasets, Path(cfg.OUTPUT_DIR) / "inference")

@@ -5,13 +5,11 @@ from collections import Counter
 
 from sunet.checkpoint.class_rows import with_classes
 from sunet.checkpoint.weights import Weights
-from sunet.data.mapper import PanopticMapper
 from sunet.data.records import read_record_picture, read_truth
 from sunet.engine.plan import Plan
 from sunet.inference.trained_model import TrainedModel
 from sunet.structures.joint_labels import find_channels
 from sunet.structures.labels import UNLABELLED, Category, LabelSpace
-from sunet.structures.segments import Panoptic
 from sunet.utils.errors import name_some
 
 logger = logging.getLogger(__name__)
@@ -49,13 +47,14 @@ def _find_renamed(
     if not (new and dropped and weights.config):
         return {}
     model = TrainedModel.load(weights.path, overrides=["MODEL.DEVICE", plan.cfg.MODEL.DEVICE])
-    mapper = PanopticMapper(model.cfg, is_train=False)
     examples: Counter[int] = Counter()
     areas: Counter[int] = Counter()
     votes: Counter[tuple[int, int]] = Counter()
     predicted = 0
     for dataset in plan.data.train:
-        ours = {id: labels.categories[c].id for id, c in find_channels(labels, dataset.labels).items()}
+        ours = {
+            id: labels.categories[c].id for id, c in find_channels(labels, dataset.labels).items()
+        }
         for record in dataset.records[:: len(dataset.records) // MOST_READ + 1]:
             truth = read_truth(record, dataset.labels)
             true = {s.id: ours[s.category] for s in truth.segments if ours[s.category] in new}
@@ -63,8 +62,7 @@ def _find_renamed(
                 continue
             predicted += 1
             examples.update(set(true.values()))
-            output = model(mapper.network_input(read_record_picture(record)), "panoptic")
-            found = Panoptic.from_output(output, old)
+            (found,) = model.segment([model.prepare(read_record_picture(record))])
             seen_as = {segment.id: segment.category for segment in found.segments}
             for (true_id, found_id), pixels in truth.runs.overlaps(found.runs).items():
                 if true_id in true and found_id in seen_as:

@@ -10,8 +10,8 @@ from torch import nn
 from sunet.checkpoint.loading import load_exactly, warm_start
 from sunet.engine.inheritance import inherit
 from sunet.engine.plan import Plan
-from sunet.inference.backends.torch_network import build_network
 from sunet.modeling.backbones.pb_resnet import last_conv
+from sunet.modeling.build import build_network
 from sunet.modeling.meta_arch import PanopticRCNN
 
 logger = logging.getLogger(__name__)

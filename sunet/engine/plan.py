@@ -16,6 +16,7 @@ from sunet.config import config_to_dict, get_config, resolve
 from sunet.config.files import SCHEDULE_KEYS
 from sunet.config.resolution import fitted_schedule
 from sunet.data.splits import Splits, open_splits
+from sunet.data.statistics import picture_sizes
 from sunet.engine.auto import settings_from_data
 from sunet.engine.config_checks import check_config
 from sunet.engine.run_folder import RunFolder
@@ -61,9 +62,11 @@ def plan_run(cfg: CfgNode, resume: bool = False, steps: int | None = None) -> Pl
         _check_resumable(checkpoint, checkpoint.config, cfg)
         offers["the run so far"] = _choices_of(checkpoint.config, cfg)
         cfg.SEED = checkpoint.config.SEED
+        cfg.SUNET.INPUT.TRAINED_ON = checkpoint.config.SUNET.INPUT.TRAINED_ON
     else:
         offers["the weights"] = settings_from_weights(weights, cfg) if weights else {}
         offers["the data"] = settings_from_data(cfg, data)
+        cfg.SUNET.INPUT.TRAINED_ON = picture_sizes(data.train)
         if cfg.SEED < 0:
             cfg.SEED = comm.all_gather(secrets.randbelow(2**31))[0]
     resolve(cfg, offers)

@@ -12,7 +12,6 @@ import numpy as np
 import torch
 from detectron2.config import CfgNode
 from detectron2.engine import DefaultTrainer, HookBase, TrainerBase, hooks
-from detectron2.evaluation.testing import flatten_results_dict
 from detectron2.utils import comm
 from detectron2.utils.events import EventWriter
 from detectron2.utils.registry import Registry
@@ -23,13 +22,14 @@ from sunet.checkpoint.stored import Description
 from sunet.data.fingerprints import pack
 from sunet.data.loaders import train_batches
 from sunet.engine import solver
-from sunet.engine.evaluation import evaluate_all, flat_scores
+from sunet.engine.evaluation import evaluate_all
 from sunet.engine.hooks import Progress, SaveOnSignal
 from sunet.engine.initialization import initial_network
 from sunet.engine.plan import Plan, plan_run
 from sunet.engine.run_folder import RunFolder
 from sunet.engine.step import ScalingTrainer
-from sunet.engine.validation import mean_pq, rescore_best, validation_pq
+from sunet.engine.validation import rescore_best, validation_pq
+from sunet.evaluation.curves import History
 from sunet.inference.trained_model import TrainedModel
 from sunet.io.files import one_writer
 from sunet.utils.errors import InputError, registered
@@ -120,7 +120,9 @@ class Trainer(DefaultTrainer):
         return steps
 
     def build_writers(self) -> list[EventWriter]:
-        own = [registered(WRITER_REGISTRY, name, "SUNET.WRITERS") for name in self.cfg.SUNET.WRITERS]
+        own = [
+            registered(WRITER_REGISTRY, name, "SUNET.WRITERS") for name in self.cfg.SUNET.WRITERS
+        ]
         return super().build_writers() + [build(self.cfg) for build in own]
 
     def train(self) -> Run:
@@ -202,10 +204,11 @@ class Trainer(DefaultTrainer):
         def due(period: int) -> bool:
             return period > 0 and self.steps_done % period == 0
 
-        if comm.is_main_process() and due(period := math.ceil(self.max_iter / CURVE_POINTS)):
+        is_last = self.steps_done == self.max_iter
+        period = math.ceil(self.max_iter / CURVE_POINTS)
+        if comm.is_main_process() and (due(period) or is_last):
             loss = self.storage.history("total_loss").avg(max(period, 20))
             self.history["loss"].append((self.steps_done, float(loss)))
-        is_last = self.steps_done == self.max_iter
         validates = due(self.cfg.TEST.EVAL_PERIOD) and self.plan.data.validation and not is_last
         # While several processes validate, a signal to one of them cannot make the main one save.
         if due(self.cfg.SOLVER.CHECKPOINT_PERIOD) or (validates and comm.get_world_size() > 1):
@@ -216,27 +219,25 @@ class Trainer(DefaultTrainer):
             with self.signals.at_once():
                 pq = validation_pq(self._snapshot(), self.plan.data.validation)
             logger.info(f"step {self.steps_done}/{self.max_iter}  validation PQ {pq:.1f}")
-            self._note_validation(pq, {"panoptic_seg/PQ": pq})
+            self._note_validation(pq)
 
     def _finish(self) -> None:
         self._save(FINAL)
         logger.info(f"Saved {self.folder.path / FINAL}")
         if datasets := self.plan.data.validation:
+            history = History(self.history["loss"], self.history["pq"])
             with self.signals.at_once():
-                results = evaluate_all(self._snapshot(), datasets, self.folder.path / "inference")
-            self.scores = flat_scores(results)
-            by_name = {dataset.name: result for dataset, result in zip(datasets, results)}
-            scalars = flatten_results_dict(by_name if len(datasets) > 1 else results[0])
-            self._note_validation(mean_pq(results), scalars)
+                self.scores = evaluate_all(
+                    self._snapshot(), datasets, self.folder.path / "inference", history
+                )
+            self._note_validation(self.scores.get("PQ", math.nan))
 
     def _snapshot(self) -> TrainedModel:
         return TrainedModel.snapshot(self.network, self.cfg, self.plan.data.labels)
 
-    def _note_validation(self, pq: float, scalars: dict[str, float]) -> None:
+    def _note_validation(self, pq: float) -> None:
         if comm.is_main_process():
             self.history["pq"].append((self.steps_done, pq))
-            if hasattr(self, "storage"):
-                self.storage.put_scalars(**scalars, smoothing_hint=False)
             if pq > self.best_pq:
                 self.best_pq = pq
                 self._save(BEST)
@@ -252,7 +253,9 @@ class Trainer(DefaultTrainer):
             return
         tensors = self.network.state_dict()
         if not all(tensor.isfinite().all() for tensor in tensors.values()):
-            raise FloatingPointError(f"The weights became infinite or NaN at step {self.steps_done}")
+            raise FloatingPointError(
+                f"The weights became infinite or NaN at step {self.steps_done}"
+            )
         content = self.description | {"model": tensors, "iteration": self.steps_done - 1}
         content |= {"pq": self.best_pq} if name == BEST else {"trainer": self.state_dict()}
         self.folder.save(name, content)

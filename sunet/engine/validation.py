@@ -2,7 +2,6 @@
 
 import logging
 import math
-import statistics
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -13,7 +12,7 @@ from detectron2.utils import comm
 from sunet.checkpoint.sources import BEST
 from sunet.checkpoint.weights import read_content
 from sunet.data.records import Dataset
-from sunet.engine.evaluation import evaluate
+from sunet.engine.evaluation import mean_scores, measure_all
 from sunet.engine.run_folder import RunFolder
 from sunet.inference.trained_model import TrainedModel
 from sunet.utils.errors import InputError
@@ -23,12 +22,7 @@ logger = logging.getLogger(__name__)
 
 def validation_pq(model: TrainedModel, datasets: Sequence[Dataset]) -> float:
     """The mean PQ over the data sets. It is NaN in all processes but the main one."""
-    results = [evaluate(model, dataset, quiet=True) for dataset in datasets]
-    return mean_pq(results)
-
-
-def mean_pq(results: Sequence[dict]) -> float:
-    return statistics.fmean(r["panoptic_seg"]["PQ"] if r else math.nan for r in results)
+    return mean_scores(measure_all(model, datasets)).get("PQ", math.nan)
 
 
 def rescore_best(folder: RunFolder, cfg: CfgNode, datasets: Sequence[Dataset]) -> float:

@@ -84,15 +84,3 @@ class PanopticEvaluator(COCOPanopticEvaluator):
 def _gather(items: list[T]) -> list[T]:
     """All processes' items, in the data set's order, on the main process; elsewhere nothing."""
     return [item for share in comm.gather(items) for item in share]
-
-
-# TRANSITIONAL
-class PanopticQualityEvaluator(PanopticEvaluator):
-    outcomes = property(lambda self: self.evaluation.outcomes)
-    worst = property(lambda self: self.evaluation.prediction_of.__self__)
-
-
-def SemanticIoUEvaluator(*_: object) -> Any:
-    from detectron2.evaluation import DatasetEvaluator
-
-    return DatasetEvaluator()

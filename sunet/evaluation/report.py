@@ -34,7 +34,6 @@ def write_report(
     evaluation: Evaluation,
     model: dict[str, Any] | None = None,
     history: History | None = None,
-    old: Any = None,  # TRANSITIONAL
 ) -> Path:
     """Write report.html and report.json, which are meant to be shared and so hold no paths.
 
@@ -42,9 +41,6 @@ def write_report(
         model: its "parameters", "ms_per_image" and "precision".
         history: of the run that made the model.
     """
-    if old:  # TRANSITIONAL
-        others = {task: old[task] for task in ("segm", "sem_seg") if task in old}
-        return write_report(out, Evaluation(evaluation, model, history, others), old.get("model"))
     dataset, outcomes, labels = evaluation.dataset, evaluation.outcomes, evaluation.dataset.labels
     ranking = sorted(range(len(outcomes)), key=lambda n: image_badness(outcomes[n]), reverse=True)
     figures = {

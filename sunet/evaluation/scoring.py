@@ -138,10 +138,3 @@ def _pair(truth: list[Record], predictions: list[Record], source: Path) -> list[
             "Use the truth's image ids, as `sunet predict` does when the data set is its INPUT"
         )
     return pairings[0]
-
-
-class Comparison:  # TRANSITIONAL
-    def __init__(self, truth: str, prediction: Path, options: ReadOptions) -> None:
-        scored = score_files(truth, prediction, options)
-        self.truth, self.prediction = scored.dataset, scored.prediction_of
-        self.outcomes = lambda: scored.outcomes

@@ -22,6 +22,7 @@ from sunet.config import ConfigSource, Overrides, as_dict, config_for_set, confi
 from sunet.data.mapper import PanopticMapper
 from sunet.data.records import Dataset
 from sunet.inference.backends.onnx_network import OnnxNetwork
+from sunet.inference.large_pictures import predict_large
 from sunet.inference.tta import observe_augmented
 from sunet.modeling.build import build_fusion, build_network
 from sunet.modeling.evidence import Detail, Evidence
@@ -39,6 +40,7 @@ logger = logging.getLogger(__name__)
 
 Sample = dict[str, Any]
 
+MOST_SCALE = 16
 # The keys that do not change what a model predicts.
 INCIDENTAL = (
     *("DATASETS.", "DATALOADER.", "SOLVER.", "OUTPUT_DIR", "SEED", "MODEL.WEIGHTS", "MODEL.DEVICE"),
@@ -66,6 +68,10 @@ class TrainedModel:
         if cfg.SUNET.MORE_OBJECTS not in ("always", "predicting", "never"):
             setting = cfg.SUNET.MORE_OBJECTS
             raise InputError(f"SUNET.MORE_OBJECTS is {setting!r}; use always, predicting or never")
+        if not 0 <= cfg.SUNET.INPUT.SCALE <= MOST_SCALE:
+            raise InputError(
+                f"--scale is {cfg.SUNET.INPUT.SCALE}; give a factor up to {MOST_SCALE}"
+            )
         self.network = network
         self.cfg = self._own_cfg = cfg
         self.labels = self._own_labels = labels
@@ -155,6 +161,19 @@ class TrainedModel:
     @torch.no_grad()
     def predict_batch(self, samples: Sequence[Sample], detail: Detail) -> list[dict[str, Any]]:
         """The same for several samples. Neighbours of one size run as a batch of `batch_size`."""
+        outputs = []
+        for is_resized, group in groupby(samples, lambda sample: "image" in sample):
+            if is_resized:
+                outputs += self._predict_resized(list(group), detail)
+            else:
+                pictures = (sample["picture"] for sample in group)
+                outputs += [predict_large(self._at_scale, p, self.cfg, detail) for p in pictures]
+        return outputs
+
+    def _at_scale(self, picture: np.ndarray, scale: float, detail: Detail) -> dict[str, Any]:
+        return self._predict_resized([self._mapper.network_input(picture, scale)], detail)[0]
+
+    def _predict_resized(self, samples: Sequence[Sample], detail: Detail) -> list[dict[str, Any]]:
         setting = self.cfg.SUNET.MORE_OBJECTS
         more = setting == "always" or (setting == "predicting" and detail == "panoptic")
         outputs = []

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import sunet
-from sunet.engine.evaluation import evaluate
+from sunet.engine.evaluation import evaluate_all
 from sunet.engine.initialization import initial_network
 from sunet.engine.plan import plan_run
 from sunet.engine.starting_config import starting_config
@@ -52,7 +52,7 @@ def test_fine_tuning_starts_where_the_model_was(checkpoint, scenes, tmp_path, ca
         plan = plan_run(starting_config(tmp_path, None, checkpoint, False, changes))
         model = TrainedModel.snapshot(initial_network(plan, plan.cfg), plan.cfg, plan.data.labels)
     before = sunet.evaluate(checkpoint, scenes)
-    after = evaluate(model, plan.data.validation[0]).scores
+    after = evaluate_all(model, plan.data.validation)
     if edit is rename_and_add:
         after |= {"PQ-building": after["PQ-house"], "PQ-car": after["PQ-auto"]}
         assert "puddle (stuff)" in caplog.text and "house (continues building)" in caplog.text
