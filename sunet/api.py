@@ -15,10 +15,10 @@ from typing import Any
 from sunet.checkpoint.seen import seen_pictures
 from sunet.checkpoint.sharing import export_weights
 from sunet.config import ConfigSource, Overrides, as_dict, as_overrides
-from sunet.data.catalog import open_dataset, own_validation_split
-from sunet.data.checks import check_stuff_names, open_labelled
+from sunet.data.checks import open_labelled
 from sunet.data.records import ReadOptions
 from sunet.data.splits import unseen_part
+from sunet.data.survey import Survey, check_dataset
 from sunet.engine import trainer
 from sunet.engine.evaluation import evaluate_all
 from sunet.engine.launch import Cluster, launch
@@ -35,6 +35,7 @@ from sunet.inference.writers import DEFAULT_KINDS
 from sunet.utils.devices import default_device
 from sunet.utils.errors import InputError
 from sunet.utils.logs import log_to_terminal
+from sunet.visualization.overlay import draw_overlay
 
 logger = logging.getLogger(__name__)
 
@@ -143,18 +144,9 @@ def predict(
     return Path(out)
 
 
-def check(data: Source, out: Source | None = None, **reading: Any) -> int:
-    from dataclasses import replace
-
-    from sunet.data.survey import survey
-
-    options = _options(reading, split="train", whole=True)
-    dataset = open_dataset(str(data), options)
-    check_stuff_names([dataset], options)
-    splits = {"": dataset}
-    if validation := own_validation_split(dataset, replace(options, known=dataset.labels)):
-        splits = {"train": dataset, "val": validation}
-    return sum(survey(split, out and Path(out) / name) for name, split in splits.items())
+def check(data: Source, out: Source | None = None, **reading: Any) -> Survey:
+    """What a data set holds, and its `problems`. `out` gets its labels drawn over its pictures."""
+    return check_dataset(str(data), _options(reading), Path(out) if out else None, draw_overlay)
 
 
 def score(

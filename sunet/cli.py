@@ -120,9 +120,10 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def _check(data: str, **options: Any) -> None:
-    if problems := api.check(data, **options):
+    survey = api.check(data, **options)
+    print(survey)
+    if problems := len(survey.problems):
         raise InputError(f"{data} has {problems} problem{'s' * (problems > 1)}")
-    print("No problems found")
 
 
 def _model(add: AddArgument) -> None:

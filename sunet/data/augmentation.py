@@ -1,7 +1,5 @@
 """The image transforms that a config asks for."""
 
-from collections.abc import Sequence
-
 import numpy as np
 from detectron2.config import CfgNode
 from detectron2.data import detection_utils
@@ -9,7 +7,6 @@ from detectron2.data import transforms as T
 from detectron2.utils.registry import Registry
 
 from sunet.data.resizing import ScaledWindow, blank, build_resizing, scaled
-from sunet.structures.segments import Segment
 from sunet.utils.errors import registered
 
 # An entry takes the config, and returns one of Detectron2's augmentations.
@@ -78,24 +75,24 @@ class Transpose(T.Transform):
 @AUGMENTATION_REGISTRY.register()
 def turns(cfg: CfgNode) -> T.Augmentation:
     """With the usual flip, this gives all eight mirror images and quarter turns."""
-    return T.AugmentationList([T.RandomFlip(horizontal=False, vertical=True), T.RandomApply(Transpose())])
+    return T.AugmentationList(
+        [T.RandomFlip(horizontal=False, vertical=True), T.RandomApply(Transpose())]
+    )
 
 
 @AUGMENTATION_REGISTRY.register()
 def color(cfg: CfgNode) -> T.Augmentation:
-    """Brightness, contrast and saturation. Hues stay, since they may be what tells classes apart."""
+    """Brightness, contrast and saturation. Hues stay, since they may tell the classes apart."""
     kinds = T.RandomBrightness, T.RandomContrast, T.RandomSaturation
     return T.AugmentationList([kind(1 - COLOR_JITTER, 1 + COLOR_JITTER) for kind in kinds])
 
 
-def draw_object(segments: Sequence[Segment]) -> np.ndarray | None:
-    """The (1, 4) box of a random object, for `ObjectCrop`. Each class present is equally likely."""
-    objects = [s for s in segments if s.isthing and not s.iscrowd]
-    if not objects:
+def draw_object(categories: np.ndarray, boxes: np.ndarray) -> np.ndarray | None:
+    """One of N objects' (N, 4) boxes, as (1, 4), for `ObjectCrop`. Each class is equally likely."""
+    if not len(boxes):
         return None
-    category = np.random.choice(sorted({s.category for s in objects}))
-    boxes = np.array([s.box for s in objects if s.category == category], dtype=np.float32)
-    return boxes[[np.random.randint(len(boxes))]]
+    own = boxes[categories == np.random.choice(np.unique(categories))]
+    return own[[np.random.randint(len(own))]]
 
 
 def build_augmentations(cfg: CfgNode, is_train: bool) -> list[T.Augmentation]:
@@ -110,4 +107,6 @@ def build_augmentations(cfg: CfgNode, is_train: bool) -> list[T.Augmentation]:
         steps.append(crop if ours.SCALE_RANGE else ResizeThenCrop(steps.pop(), crop))
     _, *flip = detection_utils.build_augmentation(cfg, is_train)
     key = "SUNET.INPUT.AUGMENTATIONS"
-    return steps + flip + [registered(AUGMENTATION_REGISTRY, n, key)(cfg) for n in ours.AUGMENTATIONS]
+    return (
+        steps + flip + [registered(AUGMENTATION_REGISTRY, n, key)(cfg) for n in ours.AUGMENTATIONS]
+    )

@@ -18,9 +18,9 @@ from detectron2.data.samplers import InferenceSampler, RepeatFactorTrainingSampl
 from detectron2.utils import comm
 
 from sunet.config import config_for_set
+from sunet.data.catalog import objects_per_image
 from sunet.data.mapper import PanopticMapper
 from sunet.data.records import Dataset
-from sunet.data.statistics import objects_per_image
 from sunet.structures.labels import LabelSpace
 from sunet.utils.errors import InputError
 
@@ -44,7 +44,10 @@ def train_batches(
         for own, dataset in zip(configs, datasets)
     ]
     repeats = torch.cat(
-        [torch.full([len(d.records)], own.SUNET.DATA.REPEAT) for own, d in zip(configs, datasets)]
+        [
+            torch.full([len(d.records)], float(own.SUNET.DATA.REPEAT))
+            for own, d in zip(configs, datasets)
+        ]
     )
     samples = _Samples(datasets, mappers)
     sizes = np.array([(r["height"], r["width"]) for d in datasets for r in d.records])
@@ -98,7 +101,11 @@ def _sampler(
                 images, cfg.DATALOADER.REPEAT_THRESHOLD
             )
         if drop_empty:
-            repeats *= torch.tensor([bool(image["annotations"]) for image in images])
+            # An image of nothing but background teaches what is no object, so it stays.
+            needed = [
+                d.labels.background or not d.labels.things for d in datasets for _ in d.records
+            ]
+            repeats *= torch.tensor([bool(i["annotations"]) or n for i, n in zip(images, needed)])
     if not repeats.any():
         raise InputError(
             f"{datasets[0].name}: no image has an object to train on, only stuff or crowds"

@@ -19,7 +19,6 @@ from sunet.structures.joint_labels import find_channels
 from sunet.structures.labels import LabelSpace
 from sunet.structures.masks import SegmentMasks
 from sunet.structures.runs import Runs
-from sunet.structures.segments import Segment
 
 KEPT_FROM = 2**22  # Pictures of more pixels stay in memory once they are decoded ...
 KEPT_BYTES = 2**31  # ... as far as this much holds them, in all loaders of a data set together.
@@ -37,16 +36,17 @@ class _Source(NamedTuple):
     Attributes:
         ranks: (H, W, 3) each pixel's position in `ids`, as a colour, which Detectron2 transforms
             best. All targets come from this one map, so they cannot drift apart.
-        scale: of `picture` and `ranks`, against the file and the `segments`.
+        objects, categories, boxes: (N,), (N,) and (N, 4), of the things that are no crowds.
         channels: the semantic channel of each id that has one.
     """
 
     picture: np.ndarray
     ranks: np.ndarray
-    scale: float
     ids: np.ndarray
-    segments: list[Segment]
     channels: dict[int, int]
+    objects: np.ndarray
+    categories: np.ndarray
+    boxes: np.ndarray
 
 
 class PanopticMapper(DatasetMapper):
@@ -110,8 +110,7 @@ class PanopticMapper(DatasetMapper):
             truth = read_truth(record, self.labels, picture)
             return {**record, **self.network_input(picture), "truth": truth}
         source = self._kept.get(record["file_name"]) or self._decode(record)
-        boxes = draw_object(source.segments)
-        boxes = None if boxes is None else boxes * source.scale
+        boxes = draw_object(source.categories, source.boxes)
         augmented = T.AugInput(source.picture, boxes=boxes, sem_seg=source.ranks)
         self.augmentations(augmented)
         image = to_network_image(augmented.image, self.image_format)
@@ -140,8 +139,11 @@ class PanopticMapper(DatasetMapper):
             scale = self.largest_side / min(truth.ids.shape)
             shrink = scaled(picture, scale)
             picture, ranks = shrink.apply_image(picture), shrink.apply_segmentation(ranks)
-        channels, segments = truth.channels(self.channels), truth.segments
-        source = _Source(picture, ranks, scale, runs.ids, segments, channels)
+        things = [s for s in truth.segments if s.isthing and not s.iscrowd]
+        objects, categories = np.array([(s.id, s.category) for s in things], int).reshape(-1, 2).T
+        boxes = np.array([s.box for s in things], np.float32) * scale
+        channels = truth.channels(self.channels)
+        source = _Source(picture, ranks, runs.ids, channels, objects, categories, boxes)
         if is_large and (size := picture.nbytes + ranks.nbytes) <= self.room:
             self._kept[record["file_name"]] = source
             self.room -= size
@@ -153,7 +155,7 @@ class PanopticMapper(DatasetMapper):
         channels = np.array(
             [source.channels.get(id, self.ignore_value) for id in runs.ids.tolist()]
         )
-        visible = np.isin(runs.ids, [s.id for s in source.segments if s.isthing and not s.iscrowd])
+        visible = np.isin(runs.ids, source.objects)
         instances = Instances(ids.shape)
         instances.gt_boxes = Boxes(torch.from_numpy(runs.boxes[visible]))
         instances.gt_classes = torch.from_numpy(channels[visible] - self.num_stuff)

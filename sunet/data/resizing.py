@@ -65,7 +65,7 @@ def prediction_scale(cfg: CfgNode, height: int, width: int) -> float:
 
 
 def usual_zoom(cfg: CfgNode) -> float:
-    """The factor by which the config resizes the typical training picture, or 1 if that is unknown."""
+    """The factor by which the config resizes the typical training picture; 1 if that is unknown."""
     trained_on = cfg.SUNET.INPUT.TRAINED_ON
     return prediction_scale(cfg, *trained_on[0]) if trained_on else 1.0
 

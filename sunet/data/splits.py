@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from detectron2.config import CfgNode
 
-from sunet.data.catalog import open_dataset, own_validation_split
+from sunet.data.catalog import open_dataset, open_datasets, own_validation_split
 from sunet.data.checks import check_before_training, check_stuff_names, labelled_part
 from sunet.data.fingerprints import SIMILAR, Gallery, fingerprints
 from sunet.data.holdout import choose_held_out
@@ -17,10 +17,6 @@ from sunet.structures.labels import LabelSpace
 from sunet.utils.errors import name_some
 
 logger = logging.getLogger(__name__)
-
-
-def open_datasets(names, options):  # TRANSITIONAL
-    return [open_dataset(name, options) for name in names]
 
 
 @dataclass(frozen=True)

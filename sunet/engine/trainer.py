@@ -189,7 +189,7 @@ class Trainer(DefaultTrainer):
 
     @contextmanager
     def _saving_on_failure(self) -> Iterator[None]:
-        """A picture that has gone bad, a dead loader or a full GPU costs none of the steps taken."""
+        """A picture that has gone bad, a dead loader or a full GPU costs no finished step."""
         try:
             yield
         except (InputError, RuntimeError):

@@ -1,4 +1,4 @@
-"""Files that release 0.1.0 wrote: a run of 700 steps on the `scenes`, its export and its prediction."""
+"""Files that 0.1.0 wrote: a run of 700 steps on the `scenes`, its export and its prediction."""
 
 import gzip
 import json

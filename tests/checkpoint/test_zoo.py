@@ -63,7 +63,7 @@ def server(tmp_path_factory):
 @pytest.fixture(scope="module")
 def zoo(server):
     """The zoo's config, for a model with real ImageNet weights that take BGR pixels unscaled, keep
-    their norms' running means as the zoo's do, and have random heads that are sure of themselves."""
+    their norms' running means as the zoo's do, and have random but confident heads."""
     cfg, configs = get_cfg(), files(detectron2) / "model_zoo" / "configs"
     cfg.merge_from_file(str(configs / "COCO-PanopticSegmentation" / "panoptic_fpn_R_50_3x.yaml"))
     cfg.merge_from_list([item for pair in SMALL.items() for item in pair])
