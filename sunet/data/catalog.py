@@ -15,11 +15,13 @@ from tqdm import tqdm
 
 from sunet.data.formats import FORMATS, Format
 from sunet.data.formats.base import decode_objects, split_folders
+from sunet.data.formats.classes import counted
 from sunet.data.formats.coco import parse_coco
 from sunet.data.orientation import fit_to_pictures
 from sunet.data.records import Dataset, ReadOptions, Record
 from sunet.data.registry import entered_dataset, read_registered
-from sunet.io.pictures import check_pixel_limit
+from sunet.io.pictures import PICTURE_SUFFIXES, check_pixel_limit
+from sunet.structures.joint_labels import find_channels
 from sunet.structures.labels import UNLABELLED, LabelSpace
 from sunet.structures.segments import BACKGROUND, VOID, Panoptic
 from sunet.utils.errors import InputError, name_some
@@ -116,11 +118,23 @@ def _read_split(
     path: Path, format: Format, places: dict[str, Path], options: ReadOptions
 ) -> Dataset:
     dataset = format.read(_pick(places, options.split), options)
-    if len(places) < 2:
-        return dataset
-    if options.split == "val" and not dataset.lists_classes:
+    if len(places) > 1 and options.split == "val" and not dataset.lists_classes:
         dataset = _with_training_classes(format, places, options) or dataset
-    return replace(dataset, has_validation=True)
+    notes = dataset.notes
+    if all(place.parent == path and place.is_dir() for place in places.values()):
+        others = [f for f in sorted(path.iterdir()) if f not in places.values()]
+        unread = [f"{f.name}/" for f in others if f.is_dir() and format.detect(f, options)]
+        unread += [file.name for file in others if file.suffix.lower() in PICTURE_SUFFIXES]
+        notes += counted(len(unread), "Left out, as they lie beside its train/ and val/", unread)
+    if options.known and dataset.has_labels and not dataset.lists_classes:
+        drawn = set(find_channels(options.known, dataset.labels).values())
+        absent = [
+            c.name for n, c in enumerate(options.known.categories) if n not in drawn and c.id >= 0
+        ]
+        notes += counted(
+            len(absent), "Classes that it never names, and that are not scored", absent
+        )
+    return replace(dataset, notes=notes, has_validation=dataset.has_validation or len(places) > 1)
 
 
 def _with_training_classes(

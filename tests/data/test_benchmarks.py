@@ -3,6 +3,7 @@
 import csv
 import itertools
 import json
+import shutil
 from collections import Counter
 
 import numpy as np
@@ -18,6 +19,7 @@ from sunet.data.mapper import PanopticMapper
 from sunet.structures.joint_labels import concept, find_channels, join
 from sunet.structures.labels import Category, LabelSpace
 from sunet.structures.standard_labels import CITYSCAPES, VIPER, coco_labels
+from tests.data.layouts import areas, put
 from tests.support import (
     TINY,
     described,
@@ -128,6 +130,47 @@ def test_cityscapes_agrees_with_its_own_converter(scenes, tmp_path):
         )
 
 
+def test_cityscapes_own_panoptic_json_finds_its_pictures(scenes, tmp_path):
+    from cityscapesscripts.preparation.createPanopticImgs import convert2panoptic
+
+    root = shutil.copytree(scenes, tmp_path / "cityscapes")
+    convert2panoptic(str(root / "gtFine"), setNames=["val"])
+    dataset, _ = read_all(root / "gtFine" / "cityscapes_panoptic_val.json")
+    pictures = sorted(map(str, (root / "leftImg8bit" / "val").rglob("*.png")))
+    assert [record["file_name"] for record in dataset.records] == pictures
+
+
+@pytest.mark.parametrize(
+    ("picture", "mask", "factor"),
+    [
+        ("default/image_2/a.png", "default/instance/a.png", 256),
+        (
+            "imgsFine/leftImg8bit/default/a_leftImg8bit.png",
+            "gtFine/default/a_gtFine_instanceIds.png",
+            1000,
+        ),
+    ],
+)
+def test_an_export_in_a_benchmarks_layout_has_the_classes_that_it_lists(
+    tmp_path, picture, mask, factor
+):
+    names = ["background", "table", *(f"fruit {n}" for n in range(2, 12))]
+    put(tmp_path / "label_colors.txt", "".join(f"{n} 0 0 {name}\n" for n, name in enumerate(names)))
+    codes = np.zeros((48, 64), np.uint16)
+    codes[40:] = 256 if factor == 256 else 1
+    codes[:5, :5], codes[:5, 5:11], codes[9:12, :4] = (
+        7 * factor + 1,
+        7 * factor + 2,
+        11 * factor + 1,
+    )
+    put(tmp_path / mask, codes)
+    save_picture(tmp_path / picture)
+    dataset, (truth,) = read_all(tmp_path)
+    assert areas(truth) == [("fruit 11", 12), ("fruit 7", 25), ("fruit 7", 30), ("table", 512)]
+    assert [c.name for c in dataset.labels.stuff] == ["(unlabelled)", "table"] and not dataset.kind
+    assert dataset.records[0]["file_name"] == str(tmp_path / picture)
+
+
 def test_kitti_merges_stuff_and_knows_crowds(tmp_path):
     write_kitti(tmp_path / "training")
     (truth,) = read_all(tmp_path)[1]
@@ -177,8 +220,22 @@ def test_wilddash_is_folded_and_split_80_20(six):
     assert [(s.name, s.area) for s in truths[0].segments] == [("road", 1180 + 1193), ("rider", 300)]
 
 
-def test_vistas_2_layout_and_size_limit(real, tmp_path):
-    labels = tmp_path / "validation" / "v1.2" / "panoptic"
+def test_wilddash_stuff_that_is_folded_into_a_thing_class_is_a_crowd(real, tmp_path):
+    categories = wilddash_policy(real)["per_ds"]["wd2"]
+    things = {category["id"] for category in categories if category["isthing"]}
+    source, target = next(f for f in WILDDASH_FOLDS.items() if things & set(f) == {f[1]})
+    files = tmp_path / "panoptic.json", tmp_path / "panoptic", tmp_path / "images"
+    write_coco_style(*files, categories, (source, 7, target, 26))
+    segments = read_all(tmp_path)[1][0].segments
+    assert [(s.iscrowd, s.area) for s in segments if s.category == target] == [
+        (True, 1180),
+        (False, 300),
+    ]
+
+
+@pytest.mark.parametrize("version", ["v1.2", "v2.0"])
+def test_vistas_2_layout_and_size_limit(real, tmp_path, version):
+    labels = tmp_path / "validation" / version / "panoptic"
     write_coco_style(
         labels / "panoptic_2018.json",
         labels,

@@ -49,6 +49,12 @@ HARMLESS = {
     "string image ids": string_image_ids,
     "any order": lambda c: [c[key].reverse() for key in c],
     "no sizes": lambda c: [(image.pop("height"), image.pop("width")) for image in c["images"]],
+    "numbers as text, null or floats": lambda c: (
+        [x.update(id=str(x["id"]), isthing=str(x["isthing"])) for x in c["categories"]],
+        [image.update(height="48", width=None) for image in c["images"]],
+        [s.update(id=float(s["id"]), category_id=str(s["category_id"])) for s in segments(c)],
+    ),
+    "every segment a crowd": lambda c: [s.update(iscrowd=1) for s in segments(c)],
     "wrong optional fields": lambda c: [
         s.update(area=1, bbox=[0, 0, 1, 1], iscrowd=None) for s in segments(c)
     ],
@@ -177,7 +183,7 @@ def test_a_broken_validation_set_stops_training_before_it_starts(tmp_path, attem
         ("", "not valid JSON"),
         (
             '{"images": [{"id": 1}], "categories": [{"id": 1, "isthing": 1}]}',
-            "lacks the field 'file_name'",
+            "missing required field `file_name`",
         ),
         (
             '{"images": [{"id": 1, "file_name": "a"}], "categories": [{"id": 1, "isthing": 1}]}',
@@ -230,3 +236,24 @@ def test_a_folders_own_broken_validation_split_is_not_passed_over(tmp_path, atte
     (tmp_path / "set").rename(tmp_path / "train")
     for command in ("train", "check"):
         assert "panoptic_val.json" in attempt(command, tmp_path, "--out", tmp_path / "out").error
+
+
+def test_a_null_where_a_number_is_needed_is_located(tmp_path, attempt):
+    path = write_panoptic(tmp_path, edit=lambda c: segments(c)[5].update(category_id=None))
+    error = attempt("check", path).error
+    assert str(path) in error and "null" in error and "[1].segments_info[1].category_id" in error
+
+
+def test_a_set_in_which_no_image_has_a_segment_is_refused(tmp_path, attempt):
+    path = write_panoptic(
+        tmp_path, edit=lambda c: [a["segments_info"].clear() for a in c["annotations"]]
+    )
+    assert "no image has a segment" in attempt("train", path, "--out", tmp_path / "out").error
+
+
+def test_a_list_of_pictures_is_seen_to_have_no_labels(tmp_path):
+    def as_image_info(content):
+        del content["annotations"], content["categories"][1:], content["categories"][0]["isthing"]
+
+    assert read_all(write_panoptic(tmp_path))[0].has_labels
+    assert not read_all(write_panoptic(tmp_path, edit=as_image_info))[0].has_labels

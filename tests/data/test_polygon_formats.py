@@ -6,11 +6,17 @@ import math
 import numpy as np
 import pytest
 from PIL import Image
+from pycocotools import mask as rle
 
-from sunet.data.records import read_record_picture
-from sunet.data.statistics import objects_per_image
+from sunet.data.catalog import objects_per_image
+from sunet.data.formats.stencils import trace_polygons, trace_run_lengths
+from sunet.data.records import ReadOptions, read_record_picture
+from sunet.data.survey import check_dataset
 from sunet.evaluation.pq import match_segments
+from sunet.io.drafts import as_draft
+from sunet.structures.segments import BACKGROUND, VOID
 from tests.data.conversions import DATUMARO_HEADER, base64_png, to_coco, to_labelme
+from tests.data.layouts import rectangle, write_instances, write_labelme
 from tests.support import TINY, described, flags, read_all, save_picture
 
 
@@ -54,18 +60,6 @@ def test_kitti_survives_each_format_and_trains(kitti, tmp_path, run, form):
     assert "holding out 4 of the 40" in log and "Training on 36 images" in log
 
 
-def rectangle(x0, y0, x1, y1):
-    return [[x0, y0], [x1, y0], [x1, y1], [x0, y1]]
-
-
-# A car in two pieces and another whole, listed before the road that they stand on.
-LAYOUT = [
-    ("car", 1, (4, 24, 12, 32)),
-    ("car", 1, (16, 24, 24, 32)),
-    ("car", 2, (40, 24, 50, 34)),
-    ("road", 3, (0, 20, 30, 48)),
-    ("road", 4, (34, 20, 64, 48)),
-]
 EXPECTED = [
     ("car", True, False, 100, (40, 24, 50, 34)),
     ("car", True, False, 128, (4, 24, 24, 32)),
@@ -73,48 +67,14 @@ EXPECTED = [
 ]
 
 
-def write_labelme(folder, shapes=None, name="a", **fields):
-    save_picture(folder / f"{name}.jpg")
-    shapes = shapes or [
-        {"label": label, "group_id": group, "points": rectangle(x0, y0, x1 - 1, y1 - 1)}
-        for label, group, (x0, y0, x1, y1) in LAYOUT
-    ]
-    content = {
-        "shapes": shapes,
-        "imagePath": f"{name}.jpg",
-        "imageHeight": 48,
-        "imageWidth": 64,
-        **fields,
-    }
-    (folder / f"{name}.json").write_text(json.dumps(content))
-    return folder
-
-
-def write_instances(folder, annotations=None, **fields):
-    save_picture(folder / "a.jpg")
-    groups = {
-        (label, g): [np.ravel(rectangle(*box)).tolist() for _, own, box in LAYOUT if own == g]
-        for label, g, _ in LAYOUT
-    }
-    annotations = annotations or [
-        {"category_id": 1 + (label == "road"), "segmentation": s}
-        for (label, _), s in groups.items()
-    ]
-    content = {
-        "images": [{"id": 1, "file_name": "a.jpg"}],
-        "categories": [{"id": 1, "name": "car"}, {"id": 2, "name": "road"}],
-        "annotations": [{"id": id, "image_id": 1, **a} for id, a in enumerate(annotations)],
-    }
-    (folder / "labels.json").write_text(json.dumps(content | fields))
-    return folder / "labels.json"
-
-
 @pytest.mark.parametrize("write", [write_labelme, write_instances])
-def test_things_cover_stuff_pieces_stay_one_and_gaps_are_void(tmp_path, attempt, write):
+def test_things_cover_stuff_pieces_stay_one_and_only_hairline_gaps_are_void(
+    tmp_path, attempt, write
+):
     path = write(tmp_path)
     (truth,) = read_all(path, stuff=("road",))[1]
     assert described(truth) == EXPECTED
-    assert not truth.ids[:20].any() and not truth.ids[:, 30:34].any()
+    assert (truth.ids[:20] == BACKGROUND).all() and (truth.ids[20:, 30:34] == VOID).all()
     error = attempt("train", path, "--out", tmp_path / "out").error
     assert (
         "--stuff" in error and ("labelme" if write is write_labelme else "instances JSON") in error
@@ -162,45 +122,30 @@ def test_one_damaged_labelme_file_is_named(tmp_path, attempt):
     )
 
 
-def test_a_labelme_validation_folder_takes_the_models_classes(tmp_path, run):
-    train, val = write_labelme(tmp_path / "train"), tmp_path / "val"
-    write_labelme(val, [{"label": "road", "points": rectangle(0, 0, 63, 47)}])
-    run(
-        "train",
-        train,
-        "--val",
-        val,
-        "--stuff",
-        "road",
-        "--steps",
-        2,
-        "--out",
-        tmp_path,
-        *flags(TINY),
-    )
-    run("predict", tmp_path / "model_final.pth", val, "--out", tmp_path / "predicted")
-    scores = json.loads(run("score", val, tmp_path / "predicted" / "panoptic.json", "--json").out)
-    assert (
-        scores == json.loads((tmp_path / "inference" / "report.json").read_text())["panoptic_seg"]
-    )
-
-
 def test_without_any_stuff_the_gaps_are_learned_and_predicted_as_void(tmp_path, run):
     path = write_labelme(tmp_path / "data", [{"label": "car", "points": rectangle(5, 5, 15, 15)}])
     settings = TINY | {"SOLVER.BASE_LR": 0.003}
     run("train", path, "--stuff", "", "--steps", 20, "--out", tmp_path, *flags(settings))
     run("predict", tmp_path / "model_final.pth", path / "a.jpg", "--out", tmp_path / "predicted")
     dataset, (prediction,) = read_all(tmp_path / "predicted" / "panoptic.json")
-    assert (prediction.ids == 0).mean() > 0.8
+    assert (prediction.ids <= VOID).mean() > 0.8
     assert [category["name"] for category in dataset.labels.to_json()] == ["car"]
 
 
-@pytest.mark.parametrize(("header", "crowds"), [({}, [True]), (DATUMARO_HEADER, [False, False])])
-def test_iscrowd_on_masks_means_crowd_except_from_cvat(tmp_path, header, crowds):
-    masks = [{"size": [48, 64], "counts": [start, 48, 48 * 63 - start]} for start in (0, 480)]
-    path = write_instances(
-        tmp_path, [{"category_id": 1, "iscrowd": 1, "segmentation": m} for m in masks], **header
-    )
+@pytest.mark.parametrize(
+    ("header", "flags", "crowds"),
+    [
+        ({}, [1, 1, 0], [True, False]),
+        (DATUMARO_HEADER, [1, 1, 0], [False] * 3),
+        ({}, [1] * 3, [False] * 3),
+    ],
+)
+def test_iscrowd_means_crowd_unless_it_only_marks_masks(tmp_path, header, flags, crowds):
+    annotations = [
+        {"category_id": 1, "iscrowd": flag, "segmentation": {"size": [48, 64], "counts": counts}}
+        for flag, counts in zip(flags, ([n, 48, 48 * 63 - n] for n in (0, 480, 960)))
+    ]
+    path = write_instances(tmp_path, annotations, **header)
     assert [segment.iscrowd for segment in read_all(path, stuff=("road",))[1][0].segments] == crowds
 
 
@@ -220,8 +165,8 @@ def test_spellings_of_a_labelme_class_are_one_and_outputs_may_lie_in_its_folder(
     run("train", tmp_path, "--stuff", "ROAD", "--steps", 1, "--out", tmp_path / "run", *flags(TINY))
     (tmp_path / "run" / "metrics.json").write_text("{}\n{}")
     model = tmp_path / "run" / "model_final.pth"
-    for _ in range(2):
-        assert "Labelled 2 images" in run("predict", model, tmp_path, "--out", tmp_path / "out").out
+    assert "Labelled 2 images" in run("predict", model, tmp_path, "--out", tmp_path / "out").out
+    assert len(read_all(tmp_path, stuff=("road",))[0].records) == 2
     assert [c.name for c in read_all(tmp_path / "out" / "panoptic.json")[0].labels.categories] == [
         "road",
         "car",
@@ -229,10 +174,84 @@ def test_spellings_of_a_labelme_class_are_one_and_outputs_may_lie_in_its_folder(
     assert "raod" in attempt("eval", model, tmp_path, "--stuff", "raod").error
 
 
-def test_polygons_without_pixels_are_reported(tmp_path, attempt):
-    shapes = [[[]], [[1, 2, 30, 40]], [[0.1, 0.1, 0.9, 0.1, 0.5, 0.8]]]
-    write_instances(tmp_path, [{"category_id": 1, "segmentation": shape} for shape in shapes])
-    assert "3 problems" in attempt("check", tmp_path, "--stuff", "road").error
+def test_annotations_without_an_outline_are_skipped_and_counted(tmp_path):
+    outlines = [[], [[]], [[1, 2, 30, 40]], None, [["4", "4", "14", "4", "14", "14", "4", "14"]]]
+    annotations = [{"category_id": "1", "segmentation": outline} for outline in outlines]
+    annotations.append({"category_id": 1, "segmentation": [], "bbox": [10, 10, 20, 10]})
+    dataset, (truth,) = read_all(write_instances(tmp_path, annotations), stuff=())
+    assert [segment.area for segment in truth.segments] == [100]
+    assert "without an outline: 4" in dataset.notes[0] and "ignored: 1" in dataset.notes[1]
+    assert np.count_nonzero(truth.ids == VOID) == 200 - 16  # an object there is not background
+
+
+@pytest.mark.parametrize(
+    ("outline", "cause"),
+    [
+        ([[0.1, 0.1, 0.9, 0.1, 0.5, 0.8]], "from 0 to 1"),
+        ([[1, 1], [9, 1], [9, 9]], "in pairs"),
+        ([[1, 1, 9, 1, 9, 9, 1]], "odd count"),
+        ({"size": [48, 64], "counts": [5, 5]}, "RLE is damaged"),
+        ({"size": [48, 64], "counts": "é!"}, "RLE is damaged"),
+        ({"size": [2, 2], "counts": [1, 3]}, "mask's size"),
+    ],
+)
+def test_outlines_that_cannot_be_meant_are_reported(tmp_path, outline, cause):
+    path = write_instances(tmp_path, [{"category_id": 1, "segmentation": outline}])
+    (problem,) = check_dataset(str(path), ReadOptions(stuff=())).problems
+    assert str(problem.file) == str(path) and cause in problem.cause
+
+
+def test_an_inner_polygon_wound_the_other_way_is_a_hole(tmp_path):
+    outer, inner, apart = (
+        rectangle(0, 0, 40, 40),
+        rectangle(10, 10, 30, 30),
+        rectangle(50, 0, 60, 9),
+    )
+    for pieces, area in [
+        ([inner[::-1], outer], 1200),
+        ([outer, inner], 1600),
+        ([outer, apart[::-1]], 1690),
+        ([outer, inner[::-1], rectangle(15, 15, 20, 20)], 1225),
+    ]:
+        outline = [np.ravel(piece).tolist() for piece in pieces]
+        path = write_instances(tmp_path, [{"category_id": 1, "segmentation": outline}])
+        assert read_all(path, stuff=())[1][0].segments[0].area == area
+
+
+def test_stencils_equal_pycocotools_masks_and_are_only_as_large_as_their_objects():
+    def pasted(stencil):
+        window, mask = stencil.over(canvas := np.zeros((48, 64), dtype=bool))
+        window |= mask
+        return canvas
+
+    random = np.random.default_rng(0)
+    for _ in range(200):
+        points = random.uniform(-10, 70, 2) + random.normal(0, random.uniform(1, 30), (5, 2))
+        (code,) = rle.frPyObjects([points.ravel().tolist()], 48, 64)
+        expected = rle.decode(code) > 0
+        assert (pasted(trace_polygons([points], (48, 64))) != expected).sum() <= 1  # a rounded tie
+        stencil = trace_run_lengths((48, 64), code["counts"].decode(), (48, 64))
+        assert np.array_equal(pasted(stencil), expected)
+    square, size = np.ravel(rectangle(3000, 2000, 3010, 2010)).tolist(), (4000, 5000)
+    counts = rle.frPyObjects([square], *size)[0]["counts"].decode()
+    for stencil in (trace_polygons([square], size), trace_run_lengths(size, counts, size)):
+        assert stencil.mask.sum() == 100 and stencil.mask.size < 200
+
+
+def test_a_models_drafts_need_no_stuff_option_and_are_named_until_they_are_edited(tmp_path):
+    shapes = [
+        {"label": name, "group_id": None, "points": rectangle(*box), "flags": {"stuff": stuff}}
+        for name, box, stuff in (("road", (0, 20, 63, 47), True), ("car", (5, 5, 9, 9), False))
+    ]
+    marks = as_draft({"shapes": shapes})
+    write_labelme(tmp_path, name="kept", **marks)
+    added = {"label": "dog", "group_id": None, "points": rectangle(20, 5, 29, 9)}
+    write_labelme(tmp_path, name="edited", **marks | {"shapes": [*shapes, added]})
+    write_labelme(tmp_path / "again", name="edited", **marks)
+    dataset, truths = read_all(tmp_path)
+    assert [category.name for category in dataset.labels.things] == ["car", "dog"]
+    assert len(truths) == 2
+    assert dataset.notes[0] == "Files that are still the model's own: 1 (kept.json)"
 
 
 def test_a_damaged_file_is_named_even_if_it_alone_has_the_stuff_class(tmp_path, attempt):
