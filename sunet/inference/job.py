@@ -161,7 +161,7 @@ class Job:
         with (
             self.folder.adding(entry | {"files": files}),
             replacing(self.folder.path / name) as file,
-            closing(VideoWriter(file, frames.rate)) as video,
+            closing(VideoWriter(file, frames.rate, frames.pixel_aspect)) as video,
         ):
             for number, frame in enumerate(readable_frames()):
                 picture, frame_name = frame.pixels(), source.name_of(number)

@@ -39,6 +39,7 @@ class VideoReader:
     Attributes:
         rate: frames per second, on average.
         length: the number of frames that the header states, which may be wrong or 0.
+        pixel_aspect: how much wider than high a player shows each pixel.
     """
 
     def __init__(self, path: Path) -> None:
@@ -47,6 +48,7 @@ class VideoReader:
             stream = container.streams.video[0]
             self.rate = stream.average_rate or stream.guessed_rate or Fraction(25)
             self.length = stream.frames
+            self.pixel_aspect = stream.sample_aspect_ratio or Fraction(1)
 
     def __iter__(self) -> Iterator[Frame]:
         faults: list[str] = []
@@ -112,17 +114,21 @@ def _logged_errors(faults: list[str]) -> Iterator[None]:
 class VideoWriter:
     """An MP4 that browsers play, of the size of the first frame that it is given."""
 
-    def __init__(self, file: Path | IO[bytes], rate: Fraction | int) -> None:
+    def __init__(
+        self, file: Path | IO[bytes], rate: Fraction | int, pixel_aspect: Fraction | int = 1
+    ) -> None:
         self._container: Any = av.open(file, "w", format="mp4")
         self._stream = self._container.add_stream(CODEC, rate, CODEC_OPTIONS, time_base=TICK)
+        self._encoder = self._stream.codec_context
+        self._encoder.colorspace = 5  # BT.601, by which RGB is converted
+        self._encoder.sample_aspect_ratio = Fraction(pixel_aspect)
         self._rate = Fraction(rate)
         self._durations: dict[int, int] = {}  # in ticks, by start, of the frames in the encoder
         self._count = 0
 
     def add(self, rgb: np.ndarray, timed_like: Frame | None = None) -> None:
         if not self._count:
-            self._stream.height, self._stream.width = rgb.shape[:2]
-            self._stream.codec_context.colorspace = 5  # BT.601, by which RGB is converted
+            self._encoder.height, self._encoder.width = rgb.shape[:2]
         steady = self._count / self._rate, (self._count + 1) / self._rate
         start, end = (timed_like.start, timed_like.end) if timed_like else steady
         frame = av.VideoFrame.from_ndarray(rgb, format="rgb24")
