@@ -6,10 +6,10 @@ from itertools import pairwise
 import cv2
 import numpy as np
 
-# Simplifying may move an outline by this share of its piece's area over its perimeter, which costs
-# a few percent of IoU, but always by the first number of pixels and never by more than the second.
-TOLERANCE_SHARE = 0.08
-TOLERANCE_LIMITS = 0.7, 3.0
+# Simplifying may move an outline by this share of its piece's thickness (area over perimeter),
+# within these limits in pixels. That costs a few percent of IoU.
+TOLERANCE_SHARE = 0.15
+TOLERANCE_LIMITS = 0.9, 4.0
 SPECK_SHARE = 0.002  # simplifying drops pieces and holes that are under this share of the mask
 
 

@@ -99,8 +99,7 @@ def _write_names(canvas: np.ndarray, panoptic: Panoptic) -> None:
             yield (box[1].start + column) * step, (box[0].start + row) * step
 
     tags = {s.id: _tag(_caption(s), size)[:height, :width] for s in panoptic.segments}
-    things = (segment for segment in panoptic.segments if segment.isthing)
-    small = {s.id: s for s in things if s.area < SMALL_IN_TAGS * tags[s.id].size}
+    small = {s.id: s for s in panoptic.segments if _extent(s) < SMALL_IN_TAGS * tags[s.id].size}
     for segment in small.values():
         taken[cells(*segment.box)] = True
     for segment in sorted(panoptic.segments, key=lambda s: (not s.isthing, -s.area)):
@@ -114,6 +113,12 @@ def _write_names(canvas: np.ndarray, panoptic: Panoptic) -> None:
                 place = canvas[top:bottom, left:right]
                 place[:] = np.maximum(place // 3, tag[..., None])
                 break
+
+
+def _extent(segment: Segment) -> int:
+    """The area of a thing, and that of the box around stuff, which may be scattered."""
+    x0, y0, x1, y1 = segment.box
+    return segment.area if segment.isthing else (x1 - x0) * (y1 - y0)
 
 
 def _caption(segment: Segment) -> str:
