@@ -59,7 +59,7 @@ class MaskAP(ABC):
 
     @staticmethod
     def for_dataset(dataset: Dataset) -> "MaskAP":
-        return (CityscapesAP if dataset.layout == "cityscapes" else CocoAP)(dataset.labels)
+        return (CityscapesAP if dataset.kind == "cityscapes" else CocoAP)(dataset.labels)
 
     def count(self, sample: dict[str, Any], instances: Instances) -> Judged:
         ids, targets = self._read_truth(sample)

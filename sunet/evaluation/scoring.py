@@ -5,18 +5,18 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 from tqdm import tqdm
 
-from sunet.data.catalog import parsed_coco
 from sunet.data.checks import open_labelled, refuse
-from sunet.data.formats.coco import marks_things
+from sunet.data.formats.coco import is_predicted, marks_things, parse_coco
 from sunet.data.formats.coco_panoptic import read_coco_panoptic
 from sunet.data.records import Dataset, ReadOptions, Record, read_truth
 from sunet.evaluation.pq import Outcome, match_segments
 from sunet.evaluation.summary import Evaluation
 from sunet.structures.joint_labels import find_channels
 from sunet.structures.labels import UNLABELLED, Category, LabelSpace
-from sunet.structures.segments import Meaning, Panoptic
+from sunet.structures.segments import VOID, Meaning, Panoptic
 from sunet.utils.errors import InputError, name_some
 from sunet.utils.system import map_in_processes
 
@@ -41,28 +41,25 @@ class _PredictionFile:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        with parsed_coco(path) as (content, is_panoptic):
-            if not is_panoptic:
-                raise InputError(f"{path}: an instances JSON, not a panoptic one")
-            listed = content.get("categories") or []
-            self.marks_things = marks_things(listed)
-            named = [{**c, "isthing": c.get("isthing") or 0, "color": None} for c in listed]
-            has_names = any(c.get("name") for c in listed)
-            self.labels = LabelSpace.from_json(named) if has_names else None
+        self.content, is_panoptic = parse_coco(path)
+        if not is_panoptic:
+            raise InputError(f"{path}: an instances JSON, not a panoptic one")
+        listed = self.content["categories"]
+        self.marks_things = marks_things(listed) or is_predicted(self.content)
+        named = [{**c, "isthing": c.get("isthing") or 0, "color": None} for c in listed]
+        self.labels = LabelSpace.from_json(named) if any(c.get("name") for c in listed) else None
 
     def score(self, truth: Dataset) -> Evaluation:
         own = self.labels or truth.labels
-        with parsed_coco(self.path) as (content, _):
-            predictions = read_coco_panoptic(self.path, content, ReadOptions(), own)
+        predictions = read_coco_panoptic(self.path, self.content, ReadOptions(), own)
         refuse(predictions, predictions.problems)
-        labelled = [record for record in predictions.records if record["pan_seg_file_name"]]
-        records = _pair(truth.records, labelled, self.path)
+        records = _pair(truth.records, predictions.labelled_records(), self.path)
         reader = _Reader(own, truth.labels, _pair_classes(own, truth.labels, self.path))
 
         pairs = list(zip(truth.records, records))
         scored = map_in_processes(partial(_score_image, reader), pairs)
         outcomes = list(tqdm(scored, "Scoring", len(pairs), leave=False, disable=None))
-        used = {int(s["category_id"]) for record in records for s in record["segments_info"]}
+        used = {s.category_id for record in records for s in record["segments_info"]}
         foreign = [own.by_id[id].name for id in sorted(used - reader.classes.keys())]
         return Evaluation(truth, outcomes, lambda n: reader(records[n]), foreign_classes=foreign)
 
@@ -78,13 +75,13 @@ class _Reader:
     def __call__(self, record: Record) -> Panoptic:
         panoptic = read_truth(record, self.own_labels)
         kept = {
-            s.id: (s.id, Meaning(self.classes[s.category], score=s.score))
+            s.id: Meaning(self.classes[s.category], score=s.score)
             for s in panoptic.segments
             if s.category in self.classes
         }
         if len(kept) < len(panoptic.segments):
-            return Panoptic.from_codes(panoptic.ids, kept.get)
-        return Panoptic(panoptic.ids, dict(kept.values()), panoptic.runs)
+            return Panoptic(panoptic.paint({id: id for id in kept}, VOID, np.int32), kept)
+        return Panoptic(panoptic.ids, kept, panoptic.runs)
 
 
 def _score_image(reader: _Reader, records: tuple[Record, Record]) -> list[Outcome]:
@@ -116,25 +113,27 @@ def _pair_classes(own: LabelSpace, truth: LabelSpace, source: Path) -> dict[int,
 
 
 def _pair(truth: list[Record], predictions: list[Record], source: Path) -> list[Record]:
-    """Each true image's prediction, by the first key that pairs them all."""
-    fewest_missing = [record["name"] for record in truth]
-    pairings = []
-    for key in (
+    """Each true image's prediction, by id or else by name. The two must not contradict."""
+    id, name, stem = (
         lambda record: str(record["image_id"]),
         lambda record: record["name"],
         lambda record: record["name"].rpartition("/")[2],
-    ):
-        found = {key(record): record for record in predictions}
-        uses = Counter(map(key, predictions)) + Counter(map(key, truth))
-        missing = [r["name"] for r in truth if key(r) not in found or uses[key(r)] != 2]
-        if not missing:
-            pairings.append([found[key(record)] for record in truth])
-        fewest_missing = min(fewest_missing, missing, key=len)
-    if not pairings:
-        raise InputError(f"{source}: has no prediction for {name_some(fewest_missing)}")
-    if any(a is not b for a, b in zip(pairings[0], pairings[-1])):
+    )
+    pairings = []
+    # A video's frames share one file name, so their ids stand for their names.
+    for true_key, own_key in ((id, id), (name, name), (name, id), (stem, stem)):
+        found = {own_key(record): record for record in predictions}
+        uses = Counter(map(true_key, truth)) + Counter(map(own_key, predictions))
+        pairings.append(
+            [found.get(key) if uses[key] == 2 else None for key in map(true_key, truth)]
+        )
+    best = min(pairings, key=lambda pairing: pairing.count(None))
+    if missing := [true["name"] for true, paired in zip(truth, best) if paired is None]:
+        raise InputError(f"{source}: has no prediction for {name_some(missing)}")
+    by_name = pairings[1] if any(pairings[1]) else pairings[3]
+    if best is pairings[0] and any(b and a is not b for a, b in zip(best, by_name)):
         raise InputError(
             f"{source}: its image ids and its file names pair it with the truth in different ways. "
             "Use the truth's image ids, as `sunet predict` does when the data set is its INPUT"
         )
-    return pairings[0]
+    return [record for record in best if record]

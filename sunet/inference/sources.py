@@ -122,8 +122,11 @@ def expand(text: str, out: Path | None = None) -> list[Path]:
 
 
 def with_all_classes(dataset: Dataset, model: LabelSpace) -> Dataset:
-    """A list of pictures with no labels says how to number classes, but not which may occur."""
-    if dataset.kind not in ("", "coco") or any(r["pan_seg_file_name"] for r in dataset.records):
+    """The data set, with the model's other classes too unless it says which may occur.
+
+    A list of pictures with no labels only says how to number them. COCO's leaves out its stuff.
+    """
+    if dataset.kind not in ("", "coco") or (dataset.has_labels and dataset.lists_classes):
         return dataset
     channels = find_channels(model, dataset.labels)
     listed = [c for c in dataset.labels.categories if c.id in channels and c != UNLABELLED]

@@ -1,6 +1,6 @@
 """A panoptic segmentation: one id per pixel, and what each id stands for."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import InitVar, dataclass
 from typing import Any, NamedTuple
 
@@ -133,16 +133,6 @@ class Panoptic:
             ids = np.where(ids == id, VOID, ids)
             del meanings[id]
         return cls(ids, meanings, confidence=output.get("confidence"))
-
-    @classmethod
-    def from_codes(
-        cls, codes: np.ndarray, decode: Callable[[int], tuple[int, Meaning] | None]
-    ) -> "Panoptic":
-        """From an (H, W) map of a data set's own codes; `decode` gives id and meaning, or None."""
-        runs = Runs(codes)
-        decoded = [decode(code) for code in runs.ids.tolist()]
-        ids = np.array([VOID if entry is None else entry[0] for entry in decoded], dtype=np.int32)
-        return cls(runs.paint(ids), dict(entry for entry in decoded if entry is not None))
 
     def resized(self, size: tuple[int, int], labels: LabelSpace) -> "Panoptic":
         """At another height and width, for drawing. Segments that vanish are dropped."""

@@ -242,7 +242,8 @@ def test_score_takes_segments_as_given(tmp_path, run):
     assert json.loads(run("score", truth, prediction, "--json").out)["RQ-sky"] == pytest.approx(
         100 / 1.5
     )
-    assert json.loads(run("score", truth, truth, "--json").out)["PQ_th"] is None
+    all_stuff = run("score", truth, truth, "--json", "--stuff", "car,road,sky")
+    assert json.loads(all_stuff.out)["PQ_th"] is None
 
 
 def test_importing_registers_the_documented_names():

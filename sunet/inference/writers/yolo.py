@@ -19,8 +19,8 @@ class YoloWriter(Writer):
         lines = []
         for segment in item.panoptic.segments:
             if segment.isthing:
-                pixels = _as_one(trace_polygons(segment.mask_in_box, simplify=True))
-                points = (pixels + segment.box[:2] + 0.5) / item.panoptic.ids.shape[::-1]
+                polygon = _as_one(trace_polygons(_corners_of(segment.mask_in_box), simplify=True))
+                points = (polygon + segment.box[:2]) / item.panoptic.ids.shape[::-1]
                 numbers = " ".join(f"{value:.6f}" for value in points.ravel())
                 lines.append(f"{index_of[segment.category]} {numbers}\n")
         picture_name, picture = item.copy
@@ -33,6 +33,12 @@ class YoloWriter(Writer):
         names = dict(enumerate(category.name for category in self.labels.things))
         content = {"train": "images/train", "val": "images/train", "names": names}
         yield self.opening + yaml.safe_dump(content, allow_unicode=True, sort_keys=False)
+
+
+def _corners_of(mask: np.ndarray) -> np.ndarray:
+    """(h, w) pixels -> (h + 1, w + 1) their corners, through which this format's outlines run."""
+    padded = np.pad(mask, 1)
+    return padded[1:, 1:] | padded[1:, :-1] | padded[:-1, 1:] | padded[:-1, :-1]
 
 
 def _as_one(pieces: list[np.ndarray]) -> np.ndarray:
