@@ -14,12 +14,12 @@ from sunet.visualization.overlay import draw_overlay
 
 SIDE_LIMITS = 640, 1280  # the longer side of a panel, in pixels
 ERROR_COLORS = {  # later ones are drawn over earlier ones
-    "not scored": (0, 0, 0),
     "lost part of a match": (255, 200, 0),
     "spill of a match": (0, 210, 170),
     "missed segment": (230, 40, 40),
     "false positive": (40, 110, 255),
     "missed and false": (200, 60, 220),
+    "not scored": (0, 0, 0),
 }
 
 
@@ -62,14 +62,14 @@ def draw_errors(
     partners = {o.segment: o.match for o in outcomes if o.kind == "tp"}
     partner = truth.paint(partners, BACKGROUND, np.int32)
     matched = prediction.paint(dict.fromkeys(partners.values(), True), False, bool)
-    differs, scored = partner != prediction.ids, truth.ids != VOID
+    differs = partner != prediction.ids
     regions = {
-        "not scored": ~scored,
         "lost part of a match": differs & (partner != BACKGROUND),
-        "spill of a match": differs & (partner == BACKGROUND) & matched & scored,
+        "spill of a match": differs & (partner == BACKGROUND) & matched,
         "missed segment": missed,
         "false positive": false,
         "missed and false": missed & false,
+        "not scored": truth.ids == VOID,
     }
     grey = np.repeat(cv2.cvtColor(picture, cv2.COLOR_RGB2GRAY)[..., None] // 2 + 48, 3, axis=2)
     canvas = grey.copy()
