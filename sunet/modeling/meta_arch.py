@@ -220,8 +220,10 @@ class PanopticRCNN(GeneralizedRCNN):
         crowded = (found >= 0).sum() >= min(CROWD, rpn.post_nms_topk[False] / 4)
         if not (torch.jit.is_tracing() or crowded):
             return boxes, logits
-        more_boxes, more_logits = score(rpn.likely_proposals(anchors, size, crowded & more))
-        return torch.cat([boxes, more_boxes]), torch.cat([logits, more_logits])
+        wanted = crowded & more
+        more_boxes, more_logits = score(rpn.likely_proposals(anchors, size, wanted))
+        count = wanted * more_logits.shape[0]
+        return torch.cat([boxes, more_boxes[:count]]), torch.cat([logits, more_logits[:count]])
 
     def _per_image(self, head_logits: Tensor, images: ImageList) -> list[SemanticLogits]:
         """Each image's logits, with the padding that it would have alone and not its batch's."""

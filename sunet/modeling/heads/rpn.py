@@ -124,10 +124,10 @@ class SparseRPN(RPN):
     def likely_proposals(self, scored: ScoredAnchors, size: Size, wanted: Tensor) -> Instances:
         """One image's proposals from every anchor that may well be an object.
 
-        There are none unless the boolean `wanted` is set, which is how a traced graph skips them.
+        Unless the boolean `wanted` is set there is one a level, so a traced graph skips the work.
         """
         counts = [
-            ((logits > LIKELY).sum() * wanted).clamp(max=MOST_PROPOSALS) for logits in scored[1]
+            ((logits > LIKELY).sum() * wanted).clamp(1, MOST_PROPOSALS) for logits in scored[1]
         ]
         boxes, scores = self._decode(scored, counts)
         return self._suppress([b[0] for b in boxes], [s[0] for s in scores], size, MOST_PROPOSALS)
