@@ -1,5 +1,5 @@
 # SUNet-R50, Table V: UPSNet with PB-ResNet and the Convectional Network.
-_BASE_: "upsnet_R50_cityscapes.yaml"
+_BASE_: ["upsnet_R50_cityscapes.yaml", "base_pixel_relation.yaml"]
 MODEL:
   BACKBONE:
     NAME: "build_pb_resnet_cn_backbone"

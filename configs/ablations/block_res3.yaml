@@ -1,5 +1,5 @@
 # Table I: the Pixel-relation Block in res3.
-_BASE_: "baseline.yaml"
+_BASE_: ["baseline.yaml", "../base_pixel_relation.yaml"]
 MODEL:
   BACKBONE:
     NAME: "build_pb_resnet_fpn_backbone"
