@@ -9,7 +9,9 @@ from torch import Tensor, nn
 
 from sunet.checkpoint.renaming import BOTTOM_UP
 from sunet.checkpoint.settings import check_compatible
+from sunet.checkpoint.timm_weights import for_timm_backbone
 from sunet.checkpoint.weights import Weights, read_weights
+from sunet.modeling.pyramids import uses_timm
 from sunet.utils.errors import InputError, name_some
 
 logger = logging.getLogger(__name__)
@@ -24,11 +26,13 @@ def load_pretrained(model: nn.Module, cfg: CfgNode) -> None:
     """Start any Detectron2 model from `cfg.MODEL.WEIGHTS`, such as `timm/NAME`."""
     weights = read_weights(cfg.MODEL.WEIGHTS)
     check_compatible(weights, cfg)
-    warm_start(model, weights)
+    warm_start(model, for_timm_backbone(weights, model, cfg))
 
 
 def starting_weights(cfg: CfgNode) -> Weights | None:
     """Those of `MODEL.WEIGHTS`, or None to start from random ones."""
+    if uses_timm(cfg) and "MODEL.WEIGHTS" in cfg.SUNET.AUTO:  # They follow the backbone's name.
+        return read_weights(cfg.SUNET.BACKBONE.NAME)
     if cfg.MODEL.WEIGHTS:
         return read_weights(cfg.MODEL.WEIGHTS)
     if cfg.SUNET.NEEDS_WEIGHTS and "MODEL.WEIGHTS" in cfg.SUNET.AUTO:

@@ -12,6 +12,7 @@ from sunet.checkpoint.weights import Weights, read_weights
 from sunet.config import ConfigSource, Overrides, config_to_dict, get_config, resolve
 from sunet.data.catalog import open_dataset
 from sunet.data.splits import read_options
+from sunet.modeling.pyramids import uses_timm
 from sunet.structures.joint_labels import join
 from sunet.structures.labels import LabelSpace
 from sunet.structures.numbering import Numbering
@@ -61,6 +62,10 @@ def settings_from_weights(weights: Weights, cfg: CfgNode) -> dict[str, Any]:
     settings = {key: len(tensors[name]) for key, name in WIDTHS.items() if name in tensors}
     if any(name.endswith(".activation.score.weight") for name in tensors):
         settings["SUNET.BLOCK.GAIN"] = any(name.endswith(".activation.gain") for name in tensors)
+    if weights.classifier and weights.source.startswith("timm/") and weights.convention:
+        settings |= dict.fromkeys(("MODEL.WEIGHTS", "SUNET.BACKBONE.NAME"), weights.source)
+    elif weights.config and uses_timm(weights.config):
+        settings["SUNET.BACKBONE.NAME"] = weights.config.SUNET.BACKBONE.NAME
     return settings | _other_convention(weights, cfg)
 
 

@@ -36,6 +36,7 @@ class Weights:
         convention: the input that the weights expect, if the file says so.
         labels: the classes of their classifiers, if these are known.
         description, trainer: of our own checkpoints only.
+        classifier: the tensors under the file's own names, if it holds a bare network.
     """
 
     source: str
@@ -45,6 +46,7 @@ class Weights:
     labels: LabelSpace | None = None
     description: Description | None = None
     trainer: dict[str, Any] | None = field(default=None, repr=False)
+    classifier: dict[str, Tensor] | None = field(default=None, repr=False)
 
     @property
     def config(self) -> CfgNode | None:
@@ -139,20 +141,24 @@ def _understand(source: str, path: Path, content: dict[str, Any]) -> Weights:
         convention = Convention.of(ours.cfg)
         return Weights(source, path, tensors, convention, ours.labels, ours, content.get("trainer"))
     if "layer1.0.conv1.weight" in tensors:
-        return Weights(source, path, renaming.from_classifier(tensors), TORCHVISION)
+        return Weights(
+            source, path, renaming.from_classifier(tensors), TORCHVISION, classifier=tensors
+        )
     if "conv_stem.weight" in tensors:
-        return Weights(source, path, renaming.from_classifier(tensors))
+        return Weights(source, path, renaming.from_classifier(tensors), classifier=tensors)
     if is_caffe2 and not any("." in name for name in tensors):
         return Weights(source, path, renaming.from_caffe2(tensors), CAFFE)
     classifier = tensors.get("roi_heads.box_predictor.cls_score.weight", ())
     knows_coco = content.get("__author__") == ZOO and len(classifier) == 81
     labels = coco_labels() if knows_coco else None
-    return Weights(source, path, renaming.from_detectron2(tensors), labels=labels)
+    bare = None if any(name.startswith("backbone.") for name in tensors) else tensors
+    return Weights(source, path, renaming.from_detectron2(tensors), labels=labels, classifier=bare)
 
 
 def _from_timm(name: str) -> Weights:
     path = from_hub(name, "model.safetensors")
     pretrained = read_json(from_hub(name, "config.json"))["pretrained_cfg"]
     mean, std = (tuple(round(255 * v, 3) for v in pretrained[key]) for key in ("mean", "std"))
-    tensors = renaming.from_classifier(safetensors.torch.load_file(path))
-    return Weights(name, path, tensors, Convention("RGB", mean, std, stride_in_1x1=False))
+    tensors = safetensors.torch.load_file(path)
+    convention = Convention("RGB", mean, std, stride_in_1x1=False)
+    return Weights(name, path, renaming.from_classifier(tensors), convention, classifier=tensors)

@@ -1,6 +1,9 @@
 """The network as it is before a run's first step."""
 
 import logging
+import math
+from contextlib import closing
+from itertools import islice
 
 import torch
 from detectron2.config import CfgNode
@@ -8,13 +11,18 @@ from detectron2.layers import CNNBlockBase, FrozenBatchNorm2d
 from torch import nn
 
 from sunet.checkpoint.loading import load_exactly, warm_start
+from sunet.checkpoint.timm_weights import for_timm_backbone
+from sunet.data.loaders import train_batches
 from sunet.engine.inheritance import inherit
 from sunet.engine.plan import Plan
 from sunet.modeling.backbones.pb_resnet import last_conv
 from sunet.modeling.build import build_network
+from sunet.modeling.heads.direct import DirectSemanticHead, fit_classifiers
 from sunet.modeling.meta_arch import PanopticRCNN
 
 logger = logging.getLogger(__name__)
+
+DIRECT = "sem_seg_head.direct.weight"
 
 
 def initial_network(plan: Plan, cfg: CfgNode) -> PanopticRCNN:
@@ -27,9 +35,23 @@ def initial_network(plan: Plan, cfg: CfgNode) -> PanopticRCNN:
         load_exactly(network, plan.weights)
         logger.info(f"Resuming from {plan.weights.source}")
     else:
-        weights, _ = inherit(plan, plan.weights)
-        warm_start(network, weights)
+        weights, new = inherit(plan, plan.weights)
+        warm_start(network, for_timm_backbone(weights, network, cfg))
+        _fit_direct_path(network, plan, cfg, new if DIRECT in weights.tensors else None)
     return network
+
+
+def _fit_direct_path(
+    network: PanopticRCNN, plan: Plan, cfg: CfgNode, new: list[int] | None
+) -> None:
+    """Fit the `new` classes, or all if that is None, on the crops that the run will start with."""
+    solver = cfg.SOLVER
+    steps = min(math.ceil(cfg.SUNET.FIT_IMAGES / max(solver.IMS_PER_BATCH, 1)), solver.MAX_ITER)
+    if not isinstance(network.sem_seg_head, DirectSemanticHead) or new == [] or steps < 1:
+        return
+    logger.info(f"Fitting the classifier to {steps * solver.IMS_PER_BATCH} crops")
+    with closing(train_batches(cfg, plan.data.train, plan.data.labels)) as batches:
+        fit_classifiers(network, islice(batches, steps), new)
 
 
 def _steady_random_backbone(network: nn.Module) -> None:

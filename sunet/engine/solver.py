@@ -15,7 +15,7 @@ from sunet.utils.errors import InputError
 
 
 def build_optimizer(cfg: CfgNode, model: nn.Module) -> torch.optim.Optimizer:
-    """SGD or AdamW over Detectron2's parameter groups, with a rate factor for the backbone.
+    """SGD or AdamW over Detectron2's parameter groups, with the rate factors of `SUNET.SOLVER`.
 
     `SOLVER.CLIP_GRADIENTS.CLIP_TYPE` may also be "full_model", to clip the norm of all gradients.
     """
@@ -27,11 +27,10 @@ def build_optimizer(cfg: CfgNode, model: nn.Module) -> torch.optim.Optimizer:
         bias_lr_factor=settings.BIAS_LR_FACTOR,
         weight_decay_bias=settings.WEIGHT_DECAY_BIAS,
     )
-    pretrained = set(model.get_submodule("backbone.bottom_up").parameters())
-    factors = {True: cfg.SUNET.SOLVER.BACKBONE_LR_FACTOR, False: 1.0}
+    factors = {parameter: _rate_factor(cfg, name) for name, parameter in model.named_parameters()}
     groups = reduce_param_groups(
         [
-            {**group, "params": [parameter], "lr": group["lr"] * factors[parameter in pretrained]}
+            {**group, "params": [parameter], "lr": group["lr"] * factors[parameter]}
             for group in groups
             for parameter in group["params"]
         ]
@@ -57,6 +56,18 @@ def build_optimizer(cfg: CfgNode, model: nn.Module) -> torch.optim.Optimizer:
     optimizer = kind(groups, fused=True, **arguments)
     optimizer.register_step_pre_hook(clip_all)
     return optimizer
+
+
+def _rate_factor(cfg: CfgNode, name: str) -> float:
+    ours = cfg.SUNET.SOLVER
+    for entry in [*ours.LR_FACTORS, ["backbone.bottom_up.", ours.BACKBONE_LR_FACTOR]]:
+        match entry:
+            case [str(part), int(factor) | float(factor)]:
+                if part in name:
+                    return factor
+            case _:
+                raise InputError(f"SUNET.SOLVER.LR_FACTORS: {entry} is not [name part, factor]")
+    return 1.0
 
 
 def build_lr_scheduler(cfg: CfgNode, optimizer: torch.optim.Optimizer) -> Any:

@@ -1,13 +1,26 @@
 """Backbones -> necks -> heads -> fusion and losses -> meta-architecture, all registered here."""
 
 from sunet.modeling import meta_arch, pyramids
-from sunet.modeling.heads import deformable_semantic, efficientps_mask, efficientps_semantic, rpn
+from sunet.modeling.fusion import naming
+from sunet.modeling.heads import (
+    centred_mask,
+    deformable_semantic,
+    direct,
+    efficientps_mask,
+    efficientps_semantic,
+    refining,
+    rpn,
+)
 
 __all__ = [
+    "centred_mask",
     "deformable_semantic",
+    "direct",
     "efficientps_mask",
     "efficientps_semantic",
     "meta_arch",
+    "naming",
     "pyramids",
+    "refining",
     "rpn",
 ]

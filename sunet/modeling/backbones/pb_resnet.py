@@ -47,13 +47,18 @@ def last_conv(residual: nn.Module) -> nn.Conv2d:
     return conv
 
 
-@BACKBONE_REGISTRY.register()
-def build_pb_resnet_backbone(cfg: CfgNode, input_shape: ShapeSpec) -> ResNet:
+def with_configured_blocks(resnet: ResNet, cfg: CfgNode, stages: Sequence[str]) -> ResNet:
+    """`add_context_blocks` with the kind of block that `SUNET.BLOCK` asks for."""
     kind = cfg.SUNET.BLOCK.TYPE
     if kind not in BLOCKS:
         raise InputError(f"SUNET.BLOCK.TYPE is {kind!r}; use one of {', '.join(BLOCKS)}")
-    resnet = build_resnet_backbone(cfg, input_shape)
     block = BLOCKS[kind]
     if block is PixelRelationBlock:
         block = partial(PixelRelationBlock, gain=cfg.SUNET.BLOCK.GAIN)
-    return add_context_blocks(resnet, block=block, stages=cfg.SUNET.BLOCK.STAGES)
+    return add_context_blocks(resnet, block=block, stages=stages)
+
+
+@BACKBONE_REGISTRY.register()
+def build_pb_resnet_backbone(cfg: CfgNode, input_shape: ShapeSpec) -> ResNet:
+    resnet = build_resnet_backbone(cfg, input_shape)
+    return with_configured_blocks(resnet, cfg, cfg.SUNET.BLOCK.STAGES)

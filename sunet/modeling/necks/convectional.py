@@ -5,16 +5,16 @@ from typing import Any
 
 import torch
 from detectron2.layers import Conv2d, get_norm
-from detectron2.modeling import FPN, Backbone
+from detectron2.modeling import Backbone
 from fvcore.nn.weight_init import c2_xavier_fill
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from sunet.layers.attention import SqueezeExcitation
+from sunet.modeling.necks.fpn import FeaturePyramid
 from sunet.utils.errors import InputError
 
 
-class ConvectionalNetwork(FPN):
+class ConvectionalNetwork(FeaturePyramid):
     """A drop-in replacement for Detectron2's `FPN`, whose parameters keep their names.
 
     For the features C_l of the bottom-up network:
@@ -68,7 +68,6 @@ class ConvectionalNetwork(FPN):
             return layer
 
         shapes = [bottom_up.output_shape()[name] for name in in_features]
-        self.levels = [shape.stride.bit_length() - 1 for shape in shapes]
         merged_channels = out_channels * (2 if merge == "concat" else 1)
         for level, shape in zip(self.levels, shapes):
             layers = {"rising_lateral": (shape.channels, 1), "fpn_output": (merged_channels, 3)}
@@ -84,40 +83,38 @@ class ConvectionalNetwork(FPN):
             nn.Linear(shapes[-1].channels, out_channels) if global_context else None
         )
 
-    def forward(self, images: Tensor) -> dict[str, Tensor]:
-        """(B, 3, H, W) -> {"p2": (B, out_channels, H/4, W/4), ...}"""
-        bottom_up = self.bottom_up(images)
-        features = [bottom_up[name] for name in self.in_features]
-        pyramid = [
-            self.attention(output(t + u if self.merge == "add" else torch.cat([t, u], dim=1)))
-            for output, t, u in zip(
-                self._per_level("fpn_output"), self._falling(features), self._rising(features)
-            )
-        ]
-        if self.top_block is not None:
-            sources = {**dict(zip(self._out_features, pyramid)), **bottom_up}
-            pyramid += self.top_block(sources[self.top_block.in_feature])
-        return dict(zip(self._out_features, pyramid))
+    @torch.no_grad()
+    def start_as_fpn(self) -> None:
+        """Set the weights so that the network computes what the FPN within it does.
 
-    def _falling(self, features: list[Tensor]) -> list[Tensor]:
-        """T_l, finest level first."""
-        flow = [lateral(c) for lateral, c in zip(self._per_level("fpn_lateral"), features)]
+        The rising pathway starts at zero. The attention starts at a gain of 1.5 for every channel,
+        which the convolutions before it take back. They must be plain ones.
+        """
+        for lateral in self._per_level("rising_lateral"):
+            for parameter in (lateral.norm or lateral).parameters():  # type: ignore[union-attr]
+                parameter.zero_()
+        if isinstance(self.attention, SqueezeExcitation):
+            self.attention.gate[-1].get_parameter("weight").zero_()
+            for output in self._per_level("fpn_output"):
+                for parameter in (output.norm or output).parameters():  # type: ignore[union-attr]
+                    parameter /= 1.5
+
+    def pyramid(self, features: list[Tensor]) -> list[Tensor]:
+        """C_l -> P_l, both finest first."""
+        laterals = self._apply_per_level("fpn_lateral", features)
         if self.global_context is not None:
-            flow[-1] = flow[-1] + self.global_context(features[-1].mean((2, 3)))[..., None, None]
-        for level in reversed(range(len(flow) - 1)):
-            flow[level] = self._join(flow[level], F.interpolate(flow[level + 1], scale_factor=2.0))
-        return flow
+            context = self.global_context(features[-1].mean((2, 3)))
+            laterals[-1] = laterals[-1] + context[..., None, None]
+        falling = self._falling(laterals)
+        rising = self._rising(self._apply_per_level("rising_lateral", features))
+        return [
+            self.attention(output(t + u if self.merge == "add" else torch.cat([t, u], dim=1)))
+            for output, t, u in zip(self._per_level("fpn_output"), falling, rising)
+        ]
 
-    def _rising(self, features: list[Tensor]) -> list[Tensor]:
-        """U_l, finest level first."""
-        flow = [lateral(c) for lateral, c in zip(self._per_level("rising_lateral"), features)]
+    def _rising(self, laterals: list[Tensor]) -> list[Tensor]:
+        """Add to each level every second pixel of the one below it, from the bottom up."""
+        flow = list(laterals)
         for level in range(1, len(flow)):
             flow[level] = self._join(flow[level], flow[level - 1][..., ::2, ::2])
         return flow
-
-    def _join(self, lateral: Tensor, neighbour: Tensor) -> Tensor:
-        total = lateral + neighbour
-        return total / 2 if self._fuse_type == "avg" else total
-
-    def _per_level(self, prefix: str) -> list[nn.Module]:
-        return [getattr(self, f"{prefix}{level}") for level in self.levels]
