@@ -16,10 +16,10 @@ from tqdm import tqdm
 from sunet.data.formats import FORMATS, Format
 from sunet.data.formats.base import decode_objects, split_folders
 from sunet.data.formats.classes import counted
-from sunet.data.formats.coco import parse_coco
 from sunet.data.orientation import fit_to_pictures
 from sunet.data.records import Dataset, ReadOptions, Record
 from sunet.data.registry import entered_dataset, read_registered
+from sunet.io.coco_panoptic import is_prediction_file
 from sunet.io.pictures import PICTURE_SUFFIXES, check_pixel_limit
 from sunet.structures.joint_labels import find_channels
 from sunet.structures.labels import UNLABELLED, LabelSpace
@@ -183,6 +183,7 @@ def _not_a_dataset(name: str, options: ReadOptions) -> str:
     path = resolve(name)
     if not path.exists():
         return f"{name}: no such file, folder or registered data set"
+    formats = [FORMATS[options.format]] if options.format else FORMATS.values()
     found = f"It is a {path.suffix} file"
     if path.is_dir():
         entries = [entry for entry in sorted(path.iterdir()) if not entry.name.startswith(".")]
@@ -193,14 +194,11 @@ def _not_a_dataset(name: str, options: ReadOptions) -> str:
         found = f"It holds {kinds or 'no'} files" + (
             f", in {name_some(folders)}" if folders else ""
         )
-    formats = [FORMATS[options.format]] if options.format else FORMATS.values()
+        inner = [e for e in entries if e.is_dir() or is_prediction_file(e)][:20]
+        if inner := [entry for entry in inner if any(f.detect(entry, options) for f in formats)]:
+            return f"{name}: not a data set, but it holds one. Give {name_some(inner)}"
     layouts = "".join(f"\n  {format.name}: {format.expects}" for format in formats)
     return f"{name}: not a data set. {found}. These layouts are read (--format):{layouts}"
-
-
-@contextmanager
-def parsed_coco(path: Path) -> Iterator[tuple[dict, bool]]:
-    yield parse_coco(path)
 
 
 @contextmanager

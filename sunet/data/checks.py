@@ -2,6 +2,7 @@
 
 import logging
 import os
+import textwrap
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -29,6 +30,7 @@ logger = logging.getLogger(__name__)
 # Before training, this many pixels of a set are decoded: all of a small one, a sample of the rest.
 QUICK_PIXELS = 400_000_000
 PROBLEMS_SHOWN = 10
+MOST_VOID = 0.3  # the benchmarks have about a tenth
 
 Visitor = Callable[[Record, np.ndarray, Panoptic], None]
 
@@ -60,7 +62,7 @@ def labelled_part(dataset: Dataset, *, needs_pictures: bool = True) -> Dataset:
         problems += _summarize_missing(dataset, [p for r in records for p in _missing_files(r)])
     refuse(dataset, problems)
     for note in notes_on(dataset):
-        logger.warning(f"{dataset.name}: {note}")
+        logger.warning(f"{dataset.name}: {textwrap.shorten(note, 200)}")
     return replace(dataset, records=records, notes=())
 
 
@@ -83,17 +85,23 @@ def check_before_training(dataset: Dataset, *, whole: bool) -> None:
         )
     pixels = sum(record["height"] * record["width"] for record in dataset.records)
     records = dataset.records[:: 1 if whole else pixels // QUICK_PIXELS + 1]
-    refuse(dataset, _inspect(dataset, records, lambda *_: None))
+    voids: list[float] = []
+
+    def measure(record: Record, picture: np.ndarray, truth: Panoptic) -> None:
+        voids.append(truth.runs.areas[truth.runs.ids == VOID].sum() / truth.ids.size)
+
+    refuse(dataset, _inspect(dataset, records, measure))
+    if not dataset.labels.background and np.mean(voids) > MOST_VOID:
+        logger.warning(
+            f"{dataset.name}: {np.mean(voids):.0%} of its pixels are void, so a model may predict "
+            "anything there. If they show none of the classes, give --unlabelled background"
+        )
 
 
 def find_problems(dataset: Dataset, visit: Visitor) -> list[Problem]:
     """Decode everything. `visit` is called, from several threads, with each sound image."""
     found = _summarize_missing(dataset, _inspect(dataset, dataset.labelled_records(), visit))
     return list(dict.fromkeys(_listed_problems(dataset) + found))
-
-
-def without_things(dataset: Dataset) -> list[Problem]:
-    return []
 
 
 def refuse(dataset: Dataset, problems: Sequence[Problem]) -> None:

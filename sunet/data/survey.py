@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sunet.data.catalog import open_dataset, own_validation_split
+from sunet.data.catalog import decode_empty, open_dataset, own_validation_split
 from sunet.data.checks import check_stuff_names, find_problems, notes_on
 from sunet.data.formats import FORMATS
 from sunet.data.records import Dataset, ReadOptions, Record
@@ -145,8 +145,8 @@ def _survey(dataset: Dataset, title: str, out: Path | None, draw: Draw | None) -
     def visit(record: Record, picture: np.ndarray, truth: Panoptic) -> None:
         background = int(truth.runs.areas[truth.runs.ids == BACKGROUND].sum())
         images.append((truth.segments, truth.ids.size, background))
-        if format and record["pan_seg_file_name"] != record["file_name"]:
-            oddities.append(format.count_oddities(record))
+        if format and record["decode"] is not decode_empty:
+            oddities.append(format.count_oddities(record, dataset.labels, truth))
         if out and draw:
             write_picture(out / drawings[id(record)], draw(picture, truth, dataset.labels))
 
@@ -188,11 +188,3 @@ def _count(category: Category, entries: list[tuple[int, Segment]], pixels: int) 
         share=sum(segment.area for _, segment in entries) / pixels,
         areas=tuple(np.percentile(areas, [10, 50, 90]).tolist()) if areas else (),
     )
-
-
-def survey(dataset: Dataset, out: Path | None = None) -> int:
-    """Until api.py uses `check_dataset`."""
-    from sunet.visualization.overlay import draw_overlay
-
-    print(result := _survey(dataset, dataset.name, out, draw_overlay))
-    return len(result.problems)

@@ -25,6 +25,9 @@ def test_not_a_data_set_says_what_was_found_and_what_would_be_read(tmp_path):
     put(tmp_path / "boxes" / "a.xml", "<annotation/>")
     with pytest.raises(InputError, match=r"(?s)1 \.xml.*boxes/, photos/.*yolo: .*labelme: "):
         open_dataset(tmp_path)
+    write_instances(tmp_path / "unzipped")
+    with pytest.raises(InputError, match=r"holds one. Give .*unzipped"):
+        open_dataset(tmp_path)
     with pytest.raises(InputError, match=r"--format coco is unknown.*coco_panoptic"):
         open_dataset(tmp_path, ReadOptions(format="coco"))
 

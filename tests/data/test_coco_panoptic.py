@@ -7,7 +7,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from sunet.data.catalog import open_dataset
 from sunet.structures.segments import MAX_SEGMENTS
+from tests.data.conversions import DATUMARO_HEADER
 from tests.support import (
     TINY,
     described,
@@ -257,3 +259,15 @@ def test_a_list_of_pictures_is_seen_to_have_no_labels(tmp_path):
 
     assert read_all(write_panoptic(tmp_path))[0].has_labels
     assert not read_all(write_panoptic(tmp_path, edit=as_image_info))[0].has_labels
+
+
+@pytest.mark.parametrize(("header", "problems"), [({}, 0), (DATUMARO_HEADER, 1)])
+def test_stuff_alone_is_believed_unless_cvat_wrote_the_file(tmp_path, header, problems):
+    def all_stuff(content):
+        content["categories"].append({"id": 4, "name": "mud"})
+        content.update(header, categories=[c | {"isthing": 0} for c in content["categories"]])
+        for annotation in content["annotations"]:
+            annotation["segments_info"][-1]["category_id"] = 4
+
+    dataset = open_dataset(write_panoptic(tmp_path, edit=all_stuff))
+    assert ["--stuff" in problem.fix for problem in dataset.problems] == [True] * problems

@@ -14,6 +14,7 @@ from tests.data.layouts import areas, put
 from tests.support import read_all, save_picture, write_panoptic
 
 COLORS = np.array([(10, 20, 200), (0, 200, 0), (155, 155, 155), (1, 2, 3)], dtype=np.uint8)
+VOC_COLORS = np.array([(0, 0, 0), (128, 0, 0), (0, 128, 0), (64, 0, 128)], dtype=np.uint8)
 LABEL_MAP = "# label:color_rgb\nwater:10,20,200::\nopen land:0,200,0::\nunlabeled:155,155,155::\n"
 
 
@@ -75,6 +76,7 @@ def test_black_and_white_masks(tmp_path):
             "\ufeff" + LABEL_MAP.replace("\n", "\r\n\r\n"),
         ),
         (bands(0, 1, 2, 9), LABEL_MAP),
+        (VOC_COLORS[bands(0, 1, 2, 3)], "water:::\nopen land:::\nvoid:::"),
         (np.dstack([bands(0, 1, 2, 9)] * 3), "water\nopen land\nvoid"),
         (with_palette(bands(0, 1, 2, 3), 255 - COLORS), "water\nopen land\nignore"),
         (bands(7, 300, 255, 9, dtype=np.uint16), "300: open land\n7: water"),
@@ -108,6 +110,7 @@ def test_class_masks_without_names(tmp_path):
         ("Classes of May\n" + LABEL_MAP, "line 1"),
         (LABEL_MAP + "road:0,200,0::", "one colour"),
         (LABEL_MAP.replace("0,200,0", "0;200;0"), "line 3"),
+        (LABEL_MAP.replace("land:0,", "land,"), "line 3"),
         ("# nothing", "no classes"),
     ],
 )
@@ -167,3 +170,10 @@ def test_real_nuclei_and_aerial_masks_agree_with_a_plain_count(real):
     for record, truth in zip(dataset.records, truths, strict=True):
         rgb = np.asarray(Image.open(record["pan_seg_file_name"]).convert("RGB"))
         assert dict(areas(truth))["land"] == (rgb == (132, 41, 246)).all(axis=2).sum()
+
+
+def test_a_split_with_few_values_is_read_as_the_training_split_is(tmp_path):
+    write_masks(tmp_path / "train", bands(0, 1, 2, 255))
+    write_masks(tmp_path / "val", bands(0, 0, 255, 255))
+    (truth,) = read_all(tmp_path, format="class_masks")[1]
+    assert areas(truth) == [("class 0", 36 * 64)] and truth.ids[-1, 0] == VOID

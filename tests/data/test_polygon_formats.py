@@ -258,3 +258,9 @@ def test_a_damaged_file_is_named_even_if_it_alone_has_the_stuff_class(tmp_path, 
     write_labelme(tmp_path, [{"label": "road", "points": rectangle(0, 0, math.nan, 9)}])
     assert "a.json" in attempt("check", tmp_path, "--stuff", "road").out
     assert "a.json" in attempt("train", tmp_path, "--stuff", "road", "--out", tmp_path / "o").error
+
+
+def test_check_counts_objects_of_which_nothing_is_left(tmp_path):
+    boxes = (5, 5, 9, 9), (0, 0, 20, 20), (100, 100, 120, 120)
+    write_labelme(tmp_path, [{"label": "car", "points": rectangle(*box)} for box in boxes])
+    assert "outside their picture: 2" in str(check_dataset(str(tmp_path), ReadOptions(stuff=())))

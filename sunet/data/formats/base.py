@@ -7,6 +7,7 @@ from typing import ClassVar, TypeVar
 
 from sunet.data.records import Dataset, ReadOptions, Record, read_truth
 from sunet.structures.labels import LabelSpace
+from sunet.structures.segments import Panoptic
 
 SPLIT_NAMES = {
     "train": "train",
@@ -49,7 +50,7 @@ class Format(ABC):
         """The category id of each thing, crowds aside. Override it if that needs no decoding."""
         return decode_objects(record, labels)
 
-    def count_oddities(self, record: Record) -> Counter[str]:
+    def count_oddities(self, record: Record, labels: LabelSpace, truth: Panoptic) -> Counter[str]:
         """What `check` should count in an image besides its segments, by a description of it."""
         return Counter()
 

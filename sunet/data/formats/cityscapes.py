@@ -117,14 +117,13 @@ def _unpack(value: int) -> tuple[int, int | None]:
 def _own_classes(
     label_map: Path, pairs: list[Pair], unpack: Unpack, options: ReadOptions
 ) -> MaskClasses:
-    """Unless the options tell, stuff is what a sample of the masks never gives an instance."""
+    """Unless a model tells, a class is also stuff if a sample of the masks never numbers it."""
     entries = read_label_map(label_map, by_color=False)
-    if options.tells_stuff:
-        return MaskClasses(entries, options.is_stuff, options)
-    seen = {unpack(value) for values in sample_values(pairs, 200) for value in values}
+    sample = [] if options.known else sample_values(pairs, 200)
+    seen = {unpack(value) for values in sample for value in values}
     bare = {label for label, _ in seen} - {label for label, number in seen if number is not None}
     stuff = {entry.name for entry in entries if entry.value in bare}
-    return MaskClasses(entries, stuff.__contains__, options)
+    return MaskClasses(entries, lambda name: name in stuff or options.is_stuff(name), options)
 
 
 def _decode_own(

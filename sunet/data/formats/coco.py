@@ -118,6 +118,26 @@ def marks_things(categories: list[Json]) -> bool:
     return None not in flags and any(flags)
 
 
+def marks_kinds(content: Json, options: ReadOptions) -> bool:
+    """Whether the file's `isthing` is to be believed.
+
+    Where it is 0 for every class, it is only in a file that treats every class as stuff, with one
+    segment in an image, and that is not from a tool that always writes 0.
+    """
+    if marks_things(content["categories"]) or is_predicted(content):
+        return True
+    all_zero = all(category.get("isthing") is False for category in content["categories"])
+    if not all_zero or options.tells_stuff or content["licenses"] == DATUMARO_LICENSES:
+        return False
+    images = [annotation.get("segments_info") for annotation in content["annotations"]]
+    return all(
+        isinstance(segments, list)
+        and len({str(s.get("category_id")) for s in segments if isinstance(s, dict)})
+        == len(segments)
+        for segments in images
+    )
+
+
 def read_categories(
     path: Path, content: Json, options: ReadOptions, unmarked: str
 ) -> tuple[LabelSpace, list[Problem]]:
@@ -137,7 +157,7 @@ def read_categories(
             Problem(path, f"category id {name_some(negative)} is negative", "Renumber it")
         )
     names = [str(c.get("name") or c["id"]) for c in listed]
-    if marks_things(listed) or is_predicted(content):
+    if marks_kinds(content, options):
         kinds = [bool(c.get("isthing")) for c in listed]
     else:
         kinds = [not options.is_stuff(name) for name in names]

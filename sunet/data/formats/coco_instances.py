@@ -126,6 +126,3 @@ def _fault(annotation: _Annotation, labels: LabelSpace, has_image: bool) -> tupl
     if polygons and all(0 < max(piece) <= 1 for piece in polygons):
         return "has coordinates from 0 to 1", "Export them in pixels"
     return None
-
-
-listed_meanings = None  # until data/statistics.py uses catalog.objects_per_image

@@ -65,8 +65,7 @@ class CocoPanoptic(coco.CocoFormat):
         if not dataset.kind and not coco.crowds_are_meant(content, flags):
             for segment in listed:
                 segment.iscrowd = False
-        is_marked = coco.marks_things(content["categories"]) or coco.is_predicted(content)
-        is_folded = dataset.kind in ("viper", "wilddash") or not is_marked
+        is_folded = dataset.kind in ("viper", "wilddash") or not coco.marks_kinds(content, options)
         folds = WILDDASH_FOLDS if dataset.kind == "wilddash" else {}
         for record in dataset.records:
             if is_folded:
@@ -178,6 +177,3 @@ def _decode_folded(
         id = segment.id if is_object else shared_ids.setdefault(category, segment.id)
         segments[segment.id] = id, Meaning(category, iscrowd)
     return panoptic_from_codes(panoptic.ids, lambda id: segments.get(id, id))
-
-
-listed_meanings = None  # until data/statistics.py uses catalog.objects_per_image

@@ -16,12 +16,14 @@ VOID_NAMES = frozenset({"void", "ignore", "ignored"})
 UNLABELLED_NAMES = frozenset({"unlabeled", "unlabelled"})
 
 _COLOR = r"(?P<red>\d+)[\s,]+(?P<green>\d+)[\s,]+(?P<blue>\d+)"
+_NAME = r"(?P<name>(?![^:]*\d[\s,]+\d)[^:;\t]+?)"  # with no row of numbers, as a colour has
 # The forms that a file's lines may have. All of its lines must have the same.
 LINE_FORMS = {
-    "name:R,G,B::": rf"(?P<name>[^:]+?)\s*:\s*({_COLOR})?\s*(:[^:]*){{0,2}}",
-    "R G B name": rf"{_COLOR}\s+(?P<name>[^:]+)",
-    "value name": r"(?P<value>\d+)(\s*[:,;]\s*|\s+)(?P<name>[^:;\t\d][^:;\t]*)",
-    "name": r"(?P<name>(?!.*[\s,]\d+[\s,]+\d)[^:;\t]+)",
+    "name:R,G,B::": rf"{_NAME}\s*:\s*{_COLOR}\s*(:[^:]*){{0,2}}",
+    "R G B name": rf"{_COLOR}\s+{_NAME}",
+    "name:::": rf"{_NAME}::[^:]*:[^:]*",
+    "value name": rf"(?P<value>\d+)(\s*[:,;]\s*|\s+)(?!\d){_NAME}",
+    "name": _NAME,
 }
 
 
@@ -56,16 +58,16 @@ def read_label_map(path: Path, by_color: bool = True) -> list[Entry]:
             raise refusal(
                 path, f"line {number}, {line[:60]!r}, is not of the form `{form}`", "Mend it"
             )
-        fields, color = match.groupdict(), None
+        fields, name, color = match.groupdict(), " ".join(match["name"].split()), None
         if fields.get("red"):
             color = int(fields["red"]), int(fields["green"]), int(fields["blue"])
             if max(color) > 255:
                 raise refusal(path, f"line {number} has a colour beyond 255", "Mend it")
-            other = colors.setdefault(color, fields["name"])
-            if by_color and name_key(other) != name_key(fields["name"]):
-                cause = f"{other} and {fields['name']} have one colour"
+            other = colors.setdefault(color, name)
+            if by_color and name_key(other) != name_key(name):
+                cause = f"{other} and {name} have one colour"
                 raise refusal(path, cause, "Give each class its own, and export the masks again")
-        entries.append(Entry(int(fields.get("value") or position), fields["name"], color))
+        entries.append(Entry(int(fields.get("value") or position), name, color))
     return entries
 
 

@@ -116,11 +116,9 @@ class Labelme(ShapeFormat):
             names = [category.name for category in labels.things]
             problems.append(needs_stuff(path, "labelme files mark no classes as stuff", names))
         notes = counted(len(without_area), "Skipped points and lines", dict.fromkeys(without_area))
+        files_named = sorted(f"{name}.json" for name in drafts)
         notes += counted(
-            len(drafts),
-            "Files that are still the model's own",
-            sorted(f"{name}.json" for name in drafts),
-            50,
+            len(drafts), "Files that are still the model's own", files_named, len(drafts)
         )
         return Dataset(
             str(path), self.name, labels, records, tuple(problems), notes=notes, lists_classes=False
@@ -169,6 +167,3 @@ def _trace(kind: str, points: np.ndarray, mask: str, size: Size) -> Stencil:
         case _:
             ImageDraw.Draw(image).polygon(points.ravel().tolist(), fill=1)
     return Stencil(top, left, np.asarray(image) > 0)
-
-
-listed_meanings = None  # until data/statistics.py uses catalog.objects_per_image

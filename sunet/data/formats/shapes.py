@@ -51,6 +51,11 @@ class ShapeFormat(Format):
         meanings = [meaning for meaning, _ in objects if isinstance(meaning, Meaning)]
         return [m.category.id for m in meanings if m.category.isthing and not m.iscrowd]
 
+    def count_oddities(self, record: Record, labels: LabelSpace, truth: Panoptic) -> Counter[str]:
+        visible = sum(segment.isthing and not segment.iscrowd for segment in truth.segments)
+        lost = len(self.list_objects(record, labels)) - visible
+        return Counter({"Objects that are wholly hidden by others, or outside their picture": lost})
+
 
 def number_classes(
     records: list[Record], options: ReadOptions, is_stuff: Callable[[str], bool]

@@ -52,7 +52,7 @@ class PascalVoc(Format):
         elif is_official:
             entries = [Entry(*entry) for entry in enumerate(OFFICIAL_CLASSES.split())]
         else:
-            entries = unnamed_classes(path, pairs)
+            entries = unnamed_classes(path, pairs, options)
             entries = [e._replace(name="background") if e.value == 0 else e for e in entries]
         has_objects = (path / "SegmentationObject").is_dir()
         classes = MaskClasses(entries, options.is_stuff if has_objects else lambda _: True, options)
@@ -62,7 +62,7 @@ class PascalVoc(Format):
         listed = bool(label_map) or is_official
         return Dataset(str(path), self.name, classes.labels, records, lists_classes=listed)
 
-    def count_oddities(self, record: Record) -> Counter[str]:
+    def count_oddities(self, record: Record, labels: LabelSpace, truth: Panoptic) -> Counter[str]:
         return count_strays(record)
 
 

@@ -130,7 +130,8 @@ def _names(file: Path, config: _Config) -> dict[int, str]:
         raise refusal(
             file, f"`nc` is {config.nc}, but there are {len(listed)} names", "Mend either"
         )
-    return listed if isinstance(listed, dict) else dict(enumerate(listed))
+    numbered = listed.items() if isinstance(listed, dict) else enumerate(listed)
+    return {id: " ".join(name.split()) for id, name in numbered}
 
 
 def _sources(file: Path, config: _Config) -> dict[str, list[Path]]:
