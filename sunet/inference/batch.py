@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
-from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -49,7 +48,7 @@ def predict_files(
     folder = PredictionFolder(out, predictor.labels, predictor.model.identity, save)
     for place in output_folders(out, folder.writers):
         refuse_inputs_in(place, dataset.files() if dataset else {s.path for s in sources})
-    folder.refuse_foreign_files([source.name for source in sources])
+    folder.refuse_foreign_files()
 
     comm.synchronize()  # all must have looked at the folder before it changes
     with ExitStack() as held:
@@ -60,18 +59,14 @@ def predict_files(
     earlier = f", and kept {tally.kept} from an earlier run" if tally.kept else ""
     logger.info(f"Labelled {tally.labelled} images{earlier}: see {out}")
     if job.failures:
-        names = name_some(job.failures)
+        names = name_some(source.path.name for source in sources if source.name in job.failures)
         raise InputError(f"{len(job.failures)} of {len(sources)} files failed: {names}; see above")
     return tally
 
 
 def _start(folder: PredictionFolder, sources: list[Source], held: ExitStack) -> None:
     held.enter_context(one_writer(folder.path))
-    present = [source for source in sources if source.path.is_file()]
-    folder.start(
-        {source.name: partial(getattr, source, "digest") for source in present},
-        {source.name: source.image_id(None) for source in present},
-    )
+    folder.start({source.name: source for source in sources if source.path.is_file()})
     held.callback(folder.publish)
 
 

@@ -9,11 +9,11 @@ deletes the files of pending ones. A picture is withdrawn by the same steps in r
 import json
 import logging
 import zlib
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from sunet.inference.writers import DEFAULT_KINDS, WRITERS
 from sunet.inference.writers.base import Entry, Labelled
@@ -27,6 +27,14 @@ logger = logging.getLogger(__name__)
 MANIFEST = ".sunet/prediction.json"
 ENTRIES = ".sunet/pictures"
 FINISHED, PENDING = ".json", ".pending"
+
+
+class Input(Protocol):
+    """A file that is to be predicted."""
+
+    @property
+    def digest(self) -> str: ...
+    def image_id(self, part: int | None) -> int | str: ...
 
 
 def earlier_kinds(out: Path) -> list[str]:
@@ -46,6 +54,7 @@ class PredictionFolder:
     An entry holds what `Labelled.entry` and the writers give, and also:
         source, digest: the name and content hash of the file that the picture came from.
         files: by kind, the checksum of each file that was written for it.
+    A video has an entry for each frame, and one without an "image" for its overlay.
 
     Attributes:
         writers: by kind, those that are asked for and those that the folder already has.
@@ -60,57 +69,32 @@ class PredictionFolder:
         classes = [[c.id, c.name, c.isthing] for c in labels.categories]
         self._origin = json.loads(json.dumps({"model": model, "classes": classes}))
 
-    def refuse_foreign_files(self, names: Collection[str]) -> None:
-        """Raise if pictures of these names would overwrite what no earlier run wrote."""
+    def refuse_foreign_files(self) -> None:
+        """Raise if a place that we would write to holds what no earlier run wrote."""
         for writer in self.writers.values():
             listing = self.path / (writer.listing or "")
             if listing.is_file() and not is_prediction_file(listing, writer.opening):
                 raise InputError(f"{listing}: exists and is not our prediction. Change --out")
-        stems = {Path(name).name for name in names}
         for folder in output_folders(self.path, self.writers.keys() - earlier_kinds(self.path)):
-            if file := next((f for f in folder.rglob("*.*") if f.stem in stems), None):
-                raise InputError(f"{file}: exists and could be overwritten. Change --out")
+            if file := next(folder.glob("[!.]*"), None):
+                raise InputError(f"{file}: exists and is not our prediction. Change --out")
 
-    def start(
-        self, sources: Mapping[str, Callable[[], str]], image_ids: Mapping[str, int | str]
-    ) -> None:
-        """Withdraw whatever this run must do again, so that all finished entries can be trusted.
-
-        Args:
-            sources: by name, a function that gives the file's content hash.
-            image_ids: the id of each of their pictures, by name. Videos have none.
-        """
-        has_manifest = (self.path / MANIFEST).is_file()
-        earlier = read_json(self.path / MANIFEST) if has_manifest else {}
-        change = next((key for key, value in self._origin.items() if earlier.get(key) != value), "")
-        ids_in_use, stale = set(map(str, image_ids.values())), []
-        for entry in self.entries() if has_manifest else self._entries_of_listing(sources):
-            if digest := sources.get(entry["source"]):
-                if change or not self._is_current(entry, digest(), image_ids):
-                    stale.append(entry if not has_manifest else {"name": entry["name"]})
-            elif not any(file.exists() for file in self._files_of(entry, with_listings=True)):
-                stale.append({"name": entry["name"]})
-            elif change:
-                cause = _describe_change(earlier, self._origin)
-                raise InputError(
-                    f"{self.path}: holds {entry['name']}, which was predicted {cause}. "
-                    "Two predictions are never mixed: change --out, or give all its pictures again"
-                )
-            elif "image" in entry and str(entry["image"]["id"]) in ids_in_use:
-                raise InputError(
-                    f"{self.path}: holds {entry['name']}, whose image id {entry['image']['id']} "
-                    "is that of another picture now. Change --out"
-                )
-        if change and stale:
-            logger.info(f"Replacing what was predicted {_describe_change(earlier, self._origin)}")
-        for entry in stale:
-            if has_manifest:
-                self._entry_file(entry["name"]).replace(self._entry_file(entry["name"], PENDING))
-            else:
+    def start(self, inputs: Mapping[str, Input]) -> None:
+        """Withdraw whatever this run must do again, so that all finished entries can be trusted."""
+        if (self.path / MANIFEST).is_file():
+            change = _describe_change(read_json(self.path / MANIFEST), self._origin)
+            for name in [entry["name"] for entry in self._stale(self.entries(), inputs, change)]:
+                self._entry_file(name).replace(self._entry_file(name, PENDING))
+        else:
+            change = "by a model that it does not record"
+            for entry in list(self._stale(self._entries_of_listing(inputs), inputs, change)):
                 write_json(self._entry_file(entry["name"], PENDING), entry)
         write_json(self.path / MANIFEST, {**self._origin, "kinds": list(self.writers)}, indent=2)
         self.publish()
-        for pending in sorted((self.path / ENTRIES).rglob(f"*{PENDING}")):
+        withdrawn = sorted((self.path / ENTRIES).rglob(f"*{PENDING}"))
+        if change and withdrawn:
+            logger.info(f"{self.path}: replacing what was predicted {change}")
+        for pending in withdrawn:
             self._roll_back(pending)
 
     def has(self, name: str) -> bool:
@@ -162,11 +146,33 @@ class PredictionFolder:
             if files is not None and all((self.path / name).exists() for name in files):
                 yield entry
 
-    def _is_current(self, entry: Entry, digest: str, image_ids: Mapping[str, int | str]) -> bool:
-        id = entry["image"]["id"] if "image" in entry else entry["name"]
+    def _stale(
+        self, entries: Iterable[Entry], inputs: Mapping[str, Input], change: str
+    ) -> Iterator[Entry]:
+        """The entries to withdraw. Raises for one that can neither stay nor be done again."""
+        new_ids = {str(given.image_id(None)) for given in inputs.values()}
+        for entry in entries:
+            if given := inputs.get(entry["source"]):
+                if change or not self._is_current(entry, given):
+                    yield entry
+            elif not any(map(Path.exists, self._files_of(entry, with_listings=True))):
+                yield entry  # the user has cleared it away
+            elif change:
+                raise InputError(
+                    f"{self.path}: holds {entry['name']}, which was predicted {change}. Two "
+                    "predictions are never mixed: change --out, or give all of its pictures again"
+                )
+            elif "image" in entry and str(entry["image"]["id"]) in new_ids:
+                raise InputError(
+                    f"{self.path}: holds {entry['name']}, whose image id {entry['image']['id']} "
+                    "is now that of another picture. Change --out"
+                )
+
+    def _is_current(self, entry: Entry, given: Input) -> bool:
+        is_whole_file = "image" in entry and entry["name"] == entry["source"]
         return (
-            entry["digest"] == digest
-            and id == image_ids.get(entry["name"], entry["name"])
+            entry["digest"] == given.digest
+            and not (is_whole_file and entry["image"]["id"] != given.image_id(None))
             and entry["files"].keys() == self.writers.keys()
             and all(map(Path.exists, self._files_of(entry)))
         )
@@ -210,8 +216,7 @@ def _delete(file: Path) -> None:
 
 
 def _describe_change(earlier: dict[str, Any], now: dict[str, Any]) -> str:
-    if not earlier:
-        return "by a model that it does not record"
+    """How the earlier predictions were made differently; empty if they were not."""
     if earlier["classes"] != now["classes"]:
         return "in other classes"
-    return "by another model, or with other settings"
+    return "" if earlier["model"] == now["model"] else "by another model, or with other settings"

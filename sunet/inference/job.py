@@ -27,9 +27,7 @@ from sunet.visualization.overlay import draw_overlay
 logger = logging.getLogger(__name__)
 
 LARGE_PIXELS = 25_000_000  # a larger picture is written before the next is read, to save memory
-# Listings are written anew after this many times as long as they last took, and these seconds.
-LISTING_PATIENCE, LISTING_SECONDS = 20, 1.0
-
+LISTING_SHARE = 0.05  # of a run's time, at most, goes into keeping the listings up to date
 
 Task = tuple[Source, Part]
 Prepared = tuple[Source, Part, np.ndarray, dict[str, Any]]  # with the picture and its sample
@@ -50,7 +48,7 @@ class Job:
         self.failures: dict[str, str] = {}
         self._reader, self._writer = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
         self._writing: Future[None] = self._writer.submit(lambda: None)
-        self._listing_due = time.monotonic() + LISTING_SECONDS
+        self._listing_due = 0.0
         quiet = None if comm.is_main_process() else True
         self._progress = tqdm(desc="Predicting", unit="image", disable=quiet)
 
@@ -87,7 +85,6 @@ class Job:
             reading = self._reader.submit(read_batch)
             if not is_large:
                 self._segment(batch)
-            self._publish_if_due()
         self._wait_for_all()
 
     def _own_tasks(self, sources: list[Source]) -> Iterator[Task]:
@@ -133,12 +130,12 @@ class Job:
         with self._reporting(source):
             self.folder.add(item, source.name, source.digest)
             self.labelled += 1
+        self._publish_if_due()
 
     def _publish_if_due(self) -> None:
         if comm.is_main_process() and (start := time.monotonic()) > self._listing_due:
             self.folder.publish()
-            pause = max(LISTING_PATIENCE * (time.monotonic() - start), LISTING_SECONDS)
-            self._listing_due = start + pause
+            self._listing_due = start + (time.monotonic() - start) / LISTING_SHARE
 
     def _wait_for_all(self) -> None:
         """Until every process has written all that it labelled, and has told of its failures."""

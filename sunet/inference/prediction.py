@@ -14,7 +14,7 @@ import numpy as np
 from PIL import Image
 
 from sunet.inference.folder import MANIFEST
-from sunet.inference.writers.base import Labelled
+from sunet.inference.writers.base import Entry, Labelled
 from sunet.inference.writers.panoptic import PanopticWriter
 from sunet.io.coco_panoptic import is_prediction_file
 from sunet.io.files import one_writer, read_json, replacing
@@ -112,6 +112,10 @@ class Prediction:
     def _is_same_picture(self, image: dict[str, Any]) -> bool:
         return image.get("digest", self._digest) == self._digest
 
+    def _is_same_model(self, earlier: dict[str, Any]) -> bool:
+        labels = LabelSpace.from_json(earlier["categories"], self.labels.background)
+        return (earlier["info"].get("model"), labels) == (self._model, self.labels)
+
     def _save_labels(self, json_file: Path) -> None:
         if json_file.exists() and not is_prediction_file(json_file):
             raise InputError(f"{json_file}: exists and is not our prediction. Write somewhere else")
@@ -119,23 +123,10 @@ class Prediction:
             raise InputError(f"{json_file}: belongs to `sunet predict`. Write somewhere else")
         with one_writer(pngs := json_file.with_suffix("")):
             earlier = read_json(json_file) if json_file.exists() else {}
-            entries = {
-                (name := a["file_name"].removesuffix(".png")): (
-                    {"name": name, "image": image, "segments": a["segments_info"]}
-                )
-                for image, a in zip(earlier.get("images", ()), earlier.get("annotations", ()))
-            }
-            free = (
-                n
-                for n in self._names()
-                if n not in entries or self._is_same_picture(entries[n]["image"])
-            )
-            name = next(free)
-            origin = self._model, self.labels
-            if entries.keys() - {name} and origin != (
-                earlier["info"].get("model"),
-                LabelSpace.from_json(earlier["categories"], self.labels.background),
-            ):
+            entries = _entries_in(earlier)
+            taken = {n for n, entry in entries.items() if not self._is_same_picture(entry["image"])}
+            name = next(name for name in self._names() if name not in taken)
+            if entries.keys() - {name} and not self._is_same_model(earlier):
                 raise InputError(
                     f"{json_file}: holds a prediction by another model, or in other classes. "
                     "Write somewhere else"
@@ -154,3 +145,12 @@ class Prediction:
     def _refuse_source(self, file: Path) -> None:
         if self.source and file.resolve() == self.source.resolve():
             raise InputError(f"{file}: is the picture itself. Save under another name")
+
+
+def _entries_in(content: dict[str, Any]) -> dict[str, Entry]:
+    """The pictures of a panoptic JSON that we wrote, by name."""
+    entries = {}
+    for image, annotation in zip(content.get("images", ()), content.get("annotations", ())):
+        name = annotation["file_name"].removesuffix(".png")
+        entries[name] = {"name": name, "image": image, "segments": annotation["segments_info"]}
+    return entries

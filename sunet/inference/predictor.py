@@ -1,7 +1,7 @@
 """Prediction from Python."""
 
 import copy
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from functools import partial
 from itertools import islice
 from os import PathLike
@@ -10,6 +10,7 @@ from typing import Any, overload
 
 import numpy as np
 
+from sunet.config import ConfigSource, Overrides, as_dict
 from sunet.data.records import Dataset
 from sunet.inference.prediction import Prediction
 from sunet.inference.sources import Part, Source, expand
@@ -19,7 +20,20 @@ from sunet.structures.labels import LabelSpace
 from sunet.utils.errors import InputError
 from sunet.utils.system import keep_freed_memory, map_in_threads
 
-SCORE_THRESHOLD = "MODEL.PANOPTIC_FPN.COMBINE.INSTANCES_CONFIDENCE_THRESH"
+
+def with_switches(
+    overrides: Overrides, conf: float | None, scale: float | None, tta: bool, compile: bool
+) -> dict[str, Any]:
+    """The overrides, and the config values that the keywords for inference stand for."""
+    if conf is not None and not 0 <= conf <= 1:
+        raise InputError(f"--conf is {conf}; give a score from 0 to 1")
+    values = {
+        "MODEL.PANOPTIC_FPN.COMBINE.INSTANCES_CONFIDENCE_THRESH": conf,
+        "SUNET.INPUT.SCALE": scale,
+        "TEST.AUG.ENABLED": tta or None,
+        "SUNET.COMPILE": compile or None,
+    }
+    return as_dict(overrides) | {key: value for key, value in values.items() if value is not None}
 
 
 class Predictor:
@@ -27,9 +41,12 @@ class Predictor:
 
     Args:
         checkpoint: a file that training or `sunet export` wrote, a run's folder, a URL or "coco".
-        overrides: `[KEY, VALUE, ...]` to change in its config.
+        overrides: `[KEY, VALUE, ...]` or a dict, to change in its config.
         config: a config name or file, for weights from elsewhere.
         conf: the least score, from 0 to 1, at which an object is kept.
+        scale: of pictures far larger than those of training: 1 for a wider view, and less for a
+            sharper one. By default it is found out for each.
+        tta: average over flips and scales.
         reuse_memory: make the C allocator of the whole process keep freed memory. That is much
             faster on a CPU, but the process never shrinks again.
         compile: use `torch.compile`, which is slow to start and gains little on a CPU.
@@ -38,22 +55,19 @@ class Predictor:
     def __init__(
         self,
         checkpoint: str | PathLike,
-        overrides: Sequence[Any] = (),
+        overrides: Overrides = (),
         *,
-        config: str | PathLike | None = None,
+        config: ConfigSource | None = None,
         conf: float | None = None,
+        scale: float | None = None,
+        tta: bool = False,
         reuse_memory: bool = False,
         compile: bool = False,
     ) -> None:
-        if conf is not None:
-            if not 0 <= conf <= 1:
-                raise InputError(f"conf is {conf}, but scores run from 0 to 1")
-            overrides = [*overrides, SCORE_THRESHOLD, float(conf)]
-        if compile:
-            overrides = [*overrides, "SUNET.COMPILE", True]
         if reuse_memory:
             keep_freed_memory()
-        self.model = TrainedModel.load(checkpoint, config, overrides)
+        changes = with_switches(overrides, conf, scale, tta, compile)
+        self.model = TrainedModel.load(checkpoint, config, changes)
 
     @property
     def labels(self) -> LabelSpace:

@@ -1,11 +1,14 @@
 """Where outputs go and what they are called: never over an input, and never two to one name."""
 
 import os
+import zlib
 from collections import Counter
 from collections.abc import Collection, Sequence
 from pathlib import Path, PurePosixPath, PureWindowsPath
 
 from sunet.utils.errors import InputError
+
+LONGEST_NAME = 220  # bytes
 
 
 def unique_names(paths: Sequence[Path], wanted: Sequence[str]) -> list[str]:
@@ -28,7 +31,16 @@ def unique_names(paths: Sequence[Path], wanted: Sequence[str]) -> list[str]:
         names = [
             longer(n, name) if uses[name.casefold()] > 1 else name for n, name in enumerate(names)
         ]
-    return names
+    return list(map(_shortened, names))
+
+
+def _shortened(name: str) -> str:
+    """With room left for the suffixes of outputs, within what file systems allow."""
+    folder, slash, last = os.fsencode(name).rpartition(b"/")
+    if len(last) <= LONGEST_NAME:
+        return name
+    kept = last[:LONGEST_NAME].decode(errors="ignore")
+    return f"{os.fsdecode(folder + slash)}{kept}_{zlib.crc32(last):08x}"
 
 
 def refuse_inputs_in(folder: Path, inputs: Collection[Path]) -> None:

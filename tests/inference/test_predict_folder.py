@@ -133,7 +133,7 @@ def predict_until_killed(inputs, out, moment, number):
 
         signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # as the command does
         sys.addaudithook(watch)
-        job.LISTING_SECONDS = job.LISTING_PATIENCE = 0
+        job.LISTING_SHARE = 1
         predict(inputs, out)
 
     (process := fork.Process(target=child)).start()
@@ -204,6 +204,28 @@ def test_a_folder_of_the_first_release_is_kept_or_replaced_whole(photos, tmp_pat
         predict(photos / "a.png", out, ("panoptic",))
     assert listed(out) == ["a", "é b"] and sunet.score(listing, out)["PQ"] == 100
     assert predict(photos, out, ("panoptic",)) == (2, 0) and snapshot(out) == expected
+
+
+def test_awkward_names_are_written(photos, tmp_path):
+    for name in ("é" * 124 + "1.png", "é" * 124 + "2.png", os.fsdecode(b"caf\xe9.png"), "a.b.png"):
+        shutil.copy(photos / "a.png", photos / name)
+    assert predict(photos, tmp_path / "out") == (6, 0) and len(listed(tmp_path / "out")) == 6
+
+
+def test_listings_are_rewritten_ever_more_rarely_as_they_grow(photos, tmp_path, monkeypatch):
+    """On a clock by which a picture takes a second, and listing a hundred takes one more."""
+    clock = SimpleNamespace(pictures=0, listed=0)
+    clock.monotonic = lambda: clock.pictures + clock.listed / 100
+    monkeypatch.setattr(job, "time", clock)
+    folder = job.PredictionFolder
+    monkeypatch.setattr(folder, "add", lambda *_: setattr(clock, "pictures", clock.pictures + 1))
+    monkeypatch.setattr(
+        folder, "publish", lambda _: setattr(clock, "listed", clock.listed + clock.pictures)
+    )
+    for n in range(298):
+        os.link(photos / "a.png", photos / f"{n}.png")
+    predict(photos, tmp_path / "out")
+    assert clock.pictures == 300 and 2 * 300 < clock.listed < 10 * 300
 
 
 def test_a_second_writer_is_refused_at_its_start(photos, tmp_path):
