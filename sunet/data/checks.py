@@ -161,7 +161,7 @@ def _inspect(dataset: Dataset, records: list[Record], visit: Visitor) -> list[Pr
         truth = attempt(label_file, read_truth, record, dataset.labels) if is_sized else None
         if truth and picture is not None:
             attempt(label_file, check_same_size, record, truth.ids.shape, picture.shape)
-        if not problems:
+        if truth and not problems:
             with_segments.append(any(not segment.iscrowd for segment in truth.segments))
             visit(record, picture, truth)
         return problems

@@ -85,7 +85,7 @@ def unnamed_classes(path: Path, pairs: list[Pair], options: ReadOptions) -> list
     numbers, colors = set(), set()
     for mask in sample_masks(pairs, len(pairs) + 1):
         for value in Runs(mask.values).ids.tolist():
-            numbers.add(mask.index(value))
+            numbers.add(mask.number(value))
             if not (mask.palette and value == VOID_VALUE):
                 colors.add(mask.color(value))
         if None in numbers and len(colors) > MOST_UNNAMED_COLORS:
@@ -113,14 +113,14 @@ def classify(mask: Mask, classes: MaskClasses) -> tuple[dict[int, int | None], i
     runs = Runs(mask.values)
     areas = dict(zip(runs.ids.tolist(), runs.areas.tolist()))
     void = {
-        v for v in areas if VOID_VALUE in (mask.index(v), VOC_COLORS.get(mask.color(v) or BLACK))
+        v for v in areas if VOID_VALUE in (mask.number(v), VOC_COLORS.get(mask.color(v) or BLACK))
     }
     shown = {v: area for v, area in areas.items() if mask.color(v) != BLACK}
     # Where the label map gives no colours, tools paint with those of Pascal VOC.
     colors = classes.by_color or (VOC_COLORS if mask.is_rgb else {})
     known = sum(area for v, area in shown.items() if mask.color(v) in colors)
     by_color = 2 * known > sum(shown.values()) if shown else BLACK in colors
-    found = {v: colors.get(mask.color(v) or BLACK) if by_color else mask.index(v) for v in areas}
+    found = {v: colors.get(mask.color(v) or BLACK) if by_color else mask.number(v) for v in areas}
     strays = [v for v, value in found.items() if value not in classes.values and v not in void]
     unknown = sorted(shown.keys() & strays, key=areas.__getitem__, reverse=True)
     if sum(areas[v] for v in unknown) > max(sum(shown.values()) / 2, mask.values.size / 20):

@@ -82,14 +82,14 @@ class LabelStudio(ShapeFormat):
             done = [annotation for annotation in task.annotations if not annotation.was_cancelled]
             disputed += [name] * (len(done) > 1)
             results = done[-1].result if done else []
-            sized = next((result for result in results if result.original_width), None)
+            sized = next((result for result in results if result.original_width), _Result(""))
             record = make_record(
                 picture or folder / file,
                 name,
                 decode_later_on_top,
                 path if done else None,
-                height=sized and sized.original_height,
-                width=sized and sized.original_width,
+                height=sized.original_height,
+                width=sized.original_width,
                 segments_info=[shape for r in results if (shape := _read_shape(path, r))],
             )
             records.append(record)

@@ -45,7 +45,7 @@ class Mask(NamedTuple):
             return self.palette[value] if value < len(self.palette) else None
         return (value, value, value) if 0 <= value <= 255 else None
 
-    def index(self, value: int) -> int | None:
+    def number(self, value: int) -> int | None:
         """A value as a number. Of colours, only greys are one."""
         if not self.is_rgb:
             return value

@@ -137,7 +137,7 @@ def _names(file: Path, config: _Config) -> dict[int, str]:
 def _sources(file: Path, config: _Config) -> dict[str, list[Path]]:
     """The folders and lists of each split. `path` is often that of another machine."""
     roots = [file.parent / config.path.replace("\\", "/"), file.parent]
-    sources = {}
+    sources: dict[str, list[Path]] = {}
     for split, entries in (("train", config.train), ("val", config.val)):
         written = [entries] if isinstance(entries, str) else entries
         places = [_find(entry, roots) for entry in written if entry]
