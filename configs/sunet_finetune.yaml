@@ -45,7 +45,9 @@ SUNET:
   BACKBONE:
     NAME: "timm/vit_small_patch14_dinov2.lvd142m"
     FROZEN_SHARE: 0.33
+    DETAIL_BLOCKS: True
   NECK:
+    NAME: "convectional"
     PASS_ON: ["res4"]
     START_AS_FPN: True
   FUSION:

@@ -16,5 +16,8 @@ SUNET:
   BACKBONE:
     TOKEN_SIZE: 24
     WINDOW: 18
+    DETAIL_BLOCKS: False
+  NECK:
+    NAME: "fpn"
   INPUT:
     MOST_ZOOM: 1.0

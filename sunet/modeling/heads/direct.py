@@ -18,6 +18,10 @@ from sunet.layers.discriminant import Moments, fit_discriminant
 from sunet.modeling.meta_arch import PanopticRCNN
 from sunet.utils.errors import InputError
 
+# The correction learns to favour the classes that it sees most, and the direct path does not. So in
+# prediction the direct path counts this many times.
+DIRECT_WEIGHT = 1.5
+
 
 @SEM_SEG_HEADS_REGISTRY.register()
 class DirectSemanticHead(SemSegFPNHead):
@@ -52,6 +56,7 @@ class DirectSemanticHead(SemSegFPNHead):
     def layers(self, features: dict[str, Tensor]) -> Tensor:
         """The pyramid and the direct feature -> (B, C, H / 4, W / 4) logits."""
         direct = self.direct(features[self.direct_feature])
+        direct = direct if self.training else direct * DIRECT_WEIGHT
         factor = self.direct_stride / self.common_stride
         return super().layers(features) + F.interpolate(direct, None, factor, mode="bilinear")
 
