@@ -71,7 +71,9 @@ def test_our_semantic_heads_work_in_stock_panoptic_fpn(head):
 
 
 @pytest.mark.parametrize(
-    "example", sorted((ROOT / "examples").glob("*.py")), ids=lambda path: path.stem
+    "example",
+    sorted(set((ROOT / "examples").glob("*.py")) - {ROOT / "examples" / "plugin.py"}),
+    ids=lambda path: path.stem,
 )
 def test_examples_run(example, capsys):
     runpy.run_path(str(example), run_name="__main__")

@@ -154,6 +154,10 @@ def _load(
                 if isinstance(sample, InputError):
                     raise sample
             yield batch
+    except (ConnectionError, EOFError, FileNotFoundError) as error:  # It died as it handed over.
+        if not loader.num_workers:
+            raise
+        raise RuntimeError(f"DataLoader worker was killed ({error})") from error
     finally:
         if loader.num_workers:  # they ignore the SIGTERM with which Python would end them at exit
             iterator._shutdown_workers()

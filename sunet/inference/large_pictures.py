@@ -1,23 +1,25 @@
 """Pictures that cannot simply be resized for the network: finding their scale, and tiling them."""
 
+import functools
 import logging
 import math
+import statistics
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 from detectron2.config import CfgNode
 
-from sunet.data.resizing import is_far_larger, needs_tiles, usual_zoom
+from sunet.data.resizing import is_far_larger, needs_tiles, scaled, usual_zoom
 from sunet.inference.tiles import Output, predict_in_tiles
-from sunet.structures.box_masks import Window
 
 logger = logging.getLogger(__name__)
 
 # It runs the network on an (H, W, 3) picture that it resizes by a factor, at a level of detail.
 Predict = Callable[[np.ndarray, float, Any], Output]
 
-SAMPLES = 3  # windows that are predicted at each scale that is tried
+SAMPLES = 2  # This many windows are predicted at each scale that is tried.
+CLEAR_LEAD = 0.05  # in confidence, which runs from 0 to 1
 
 
 def predict_large(predict: Predict, picture: np.ndarray, cfg: CfgNode, detail: Any) -> Output:
@@ -41,27 +43,31 @@ def predict_large(predict: Predict, picture: np.ndarray, cfg: CfgNode, detail: A
 
 
 def choose_scale(predict: Predict, picture: np.ndarray, cfg: CfgNode) -> float:
-    """Of the scales from that of the whole picture up to 1, the one that the model does best at."""
-    typical = cfg.SUNET.INPUT.TRAINED_ON[0]
-    whole = math.sqrt(math.prod(typical) / math.prod(picture.shape[:2]))
-    scales = np.geomspace(whole, 1, max(round(-math.log2(whole)), 1) + 1).tolist()
+    """The scale at which the model is surest of itself, on a sample of the picture.
 
-    def fitness(scale: float) -> float:
-        size = [round(side / scale) for side in typical]
-        windows = _sample_windows(picture, size, 1 if scale == whole else SAMPLES)
-        zoom = scale * usual_zoom(cfg)
-        return _fitness([predict(picture[window], zoom, "panoptic") for window in windows])
+    The least that is tried makes the picture as small as a training picture, and the most is 1.
+    """
+    typical, tile, zoom = cfg.SUNET.INPUT.TRAINED_ON[0], cfg.SUNET.INPUT.TILE, usual_zoom(cfg)
+    least = math.sqrt(math.prod(typical) / math.prod(picture.shape[:2]))
+    scales = np.geomspace(least, 1, max(round(-math.log2(least)), 1) + 1).tolist()
+    sample_size = np.clip(zoom * np.array(typical), tile / 2, tile)  # in the network's pixels
 
-    return max(scales, key=fitness)
+    @functools.cache
+    def confidence(scale: float) -> float:
+        size = (sample_size / (scale * zoom)).round().astype(int).tolist()
+        windows = dict.fromkeys(_sample_windows(picture.shape[:2], size))
+        parts = (picture[top:bottom, left:right] for top, bottom, left, right in windows)
+        resized = (scaled(part, scale * zoom).apply_image(part) for part in parts)
+        return statistics.fmean(predict(part, 1.0, "panoptic")["confidence"] for part in resized)
+
+    # Most large pictures are sharper ones, which need not pay for the scales in between.
+    is_clear = confidence(least) > confidence(1.0) + CLEAR_LEAD
+    return least if is_clear else max(scales, key=confidence)
 
 
-def _fitness(outputs: list[Output]) -> float:
-    return float(np.mean([output["confidence"] for output in outputs]))
-
-
-def _sample_windows(picture: np.ndarray, size: list[int], count: int) -> Iterator[Window]:
-    """Windows of at most `size` along the picture's diagonal."""
-    for n in range(count):
-        share = (n + 1) / (count + 1)
-        top, left = (round(share * max(room - side, 0)) for room, side in zip(picture.shape, size))
-        yield slice(top, top + size[0]), slice(left, left + size[1])
+def _sample_windows(shape: tuple[int, ...], size: list[int]) -> Iterator[tuple[int, ...]]:
+    """Top, bottom, left and right of windows of at most `size`, along the picture's diagonal."""
+    for n in range(SAMPLES):
+        share = (n + 0.5) / SAMPLES
+        top, left = (round(share * max(room - side, 0)) for room, side in zip(shape, size))
+        yield top, top + size[0], left, left + size[1]

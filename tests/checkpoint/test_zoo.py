@@ -117,7 +117,7 @@ def test_training_from_coco_keeps_the_rows_of_cocos_classes(zoo, tmp_path):
     assert after.convention == CAFFE
     coco = MetadataCatalog.get("coco_2017_val_panoptic_separated")
     car = coco.thing_classes.index("car")
-    stuff = [coco.stuff_classes.index(name) for name in ("things", "road", "sky-other-merged")]
+    stuff = [coco.stuff_classes.index(name) for name in ("things", "road", "sky")]
     for layer, rows in {
         "roi_heads.box_predictor.cls_score": [car, 80],
         "roi_heads.box_predictor.bbox_pred": list(range(4 * car, 4 * car + 4)),

@@ -106,3 +106,38 @@ def test_the_held_out_share_ignores_the_order_of_the_files():
     records = [{"name": str(n)} for n in range(50)]
     rest, held_out = split_records(records, 5)
     assert len(rest) == 45 and split_records(records[::-1], 5)[1] == held_out[::-1]
+
+
+@pytest.mark.parametrize("same_scale", [False, True])
+def test_a_large_picture_gives_the_crops_that_a_small_one_would(scenes, monkeypatch, same_scale):
+    dataset, _ = read_all(scenes)
+    settings = {"INPUT.MIN_SIZE_TRAIN": (120, 120), "INPUT.CROP.SIZE": [64, 96]}
+    settings |= {"SUNET.INPUT.SAME_SCALE": same_scale, "SUNET.INPUT.TRAINED_ON": [[128, 256]] * 2}
+    cfg = sunet.get_config("sunet_R50_finetune", settings)
+
+    def samples():
+        mapper = PanopticMapper(cfg, True, labels=dataset.labels)
+        np.random.seed(0)
+        return [mapper(record) for record in dataset.records * 2]
+
+    expected = samples()
+    monkeypatch.setattr("sunet.data.augmentation.LARGE_PICTURE", 0)
+    monkeypatch.setattr("sunet.data.mapper.KEPT_FROM", 0)
+    for ours, plain in zip(samples(), expected):
+        assert (ours["image"].float() - plain["image"]).abs().max() <= 1
+        assert (ours["sem_seg"] == plain["sem_seg"]).float().mean() > 0.97
+
+
+def test_turns_give_all_eight_views_and_move_the_labels_along(tmp_path):
+    path = write_panoptic(tmp_path, 1, lambda c: c["images"][0].update(file_name="0.png"))
+    save_ids(tmp_path / "set" / "0.png", np.where(street_ids() >= 300, 200, 0))
+    dataset, _ = read_all(path)
+    settings = {"INPUT.MIN_SIZE_TRAIN": (48, 48), "SUNET.INPUT.AUGMENTATIONS": "turns,color"}
+    mapper = PanopticMapper(
+        sunet.get_config("sunet_R50_finetune", settings), True, labels=dataset.labels
+    )
+    np.random.seed(0)
+    samples = [mapper(dataset.records[0]) for _ in range(60)]
+    assert len({sample["sem_seg"].numpy().tobytes() for sample in samples}) == 8
+    assert len({int(sample["image"].max()) for sample in samples}) > 20
+    assert all(torch.equal(s["image"][0] > 80, s["sem_seg"] == 2) for s in samples)

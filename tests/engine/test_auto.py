@@ -146,3 +146,26 @@ def test_widths_follow_the_starting_weights_and_evaluation_follows_training(tmp_
     settings |= {"MODEL.WEIGHTS": out / "model_final.pth", "DATASETS.TEST": data, "OUTPUT_DIR": out}
     run("--config-file", "sunet_R50_finetune", "--eval-only", *pairs(settings), entry=train_net)
     assert json.loads(report.read_text())["sem_seg"] == after_training
+
+
+def test_small_objects_in_large_pictures_are_not_shrunk_away(tmp_path):
+    cfg = planned(one_car(tmp_path, 2048, 2048, 12))
+    assert cfg.SUNET.INPUT.SAME_SCALE and cfg.INPUT.MIN_SIZE_TEST == 3072
+    assert cfg.SUNET.INPUT.TRAINED_ON == [[2048, 2048]] * 2
+
+
+@pytest.mark.parametrize(
+    ("data", "settings", "has_up", "objects"),
+    [
+        ("kitti/val", {}, True, 100),
+        ("coco/annotations/panoptic_val2017.json", {}, True, 100),
+        ("nuclei/train", {"SUNET.DATA.FORMAT": "instance_masks"}, False, 300),
+        ("aerial/train", {}, False, 100),
+    ],
+)
+def test_real_pictures_are_turned_only_if_they_have_no_up(
+    real, tmp_path, data, settings, has_up, objects
+):
+    cfg = planned(real / data, OUTPUT_DIR=tmp_path, **settings)
+    assert ("turns" not in cfg.SUNET.INPUT.AUGMENTATIONS) == has_up
+    assert objects <= cfg.TEST.DETECTIONS_PER_IMAGE < 1.5 * objects

@@ -9,7 +9,7 @@ import torch
 from PIL import Image, ImageOps
 
 import sunet
-from sunet.data.fingerprints import COPY, Gallery, fingerprint, pack, unpack
+from sunet.data.fingerprints import SIMILAR, Gallery, fingerprint, pack, unpack
 from sunet.engine.plan import plan_run
 from tests.support import TINY, write_panoptic
 
@@ -38,7 +38,8 @@ def test_real_photos_are_known_after_editing_and_told_apart(real, tmp_path):
     for photo in photos:
         ImageOps.mirror(photo).reduce(2).point(lambda v: v + 5).save(tmp_path / "copy.jpg")
         copies.append(fingerprint(np.asarray(Image.open(tmp_path / "copy.jpg"))))
-    assert gallery.copies_of(np.array(copies), COPY).sum(axis=1).tolist() == [1] * 20
+    assert gallery.copies_of(np.array(copies), SIMILAR).sum(axis=1).tolist() == [1] * 20
+    assert gallery.holds(np.array(copies)).sum() >= 18
 
 
 def test_copies_stay_on_one_side(tmp_path):

@@ -116,16 +116,27 @@ def test_random_weights_under_frozen_norms_are_warned_of(scenes, tmp_path, run):
     assert "norms are frozen" in result.err and "validating on the val split" in result.out
 
 
-@pytest.mark.parametrize("precision", ["auto", "fp16"])
-def test_training_and_prediction_on_each_device(checkpoint, scenes, tmp_path, device, precision):
-    settings = {"MODEL.DEVICE": device, "SUNET.PRECISION": precision, "SOLVER.BASE_LR": 1e-5}
-    settings |= {"SOLVER.AMP.ENABLED": True, "SOLVER.IMS_PER_BATCH": 1}
-    # The scale starts high, and each of the first steps that overflow halves it.
-    run = sunet.train(scenes, tmp_path, steps=8, start=checkpoint, overrides=settings)
-    before, after = (torch.load(file, "cpu") for file in (checkpoint, run.checkpoint))
-    name = "backbone.fpn_output2.weight"
-    assert run.scores["PQ"] > 50 and not torch.equal(before["model"][name], after["model"][name])
-    assert precision == "auto" or after["trainer"]["scaler"]["scale"] > 1
+def test_training_and_evaluation_on_each_device(checkpoint, scenes, tmp_path, device):
+    settings = {"MODEL.DEVICE": device, "SOLVER.BASE_LR": 1e-5, "SOLVER.AMP.ENABLED": True}
+    assert (
+        sunet.train(scenes, tmp_path, steps=2, start=checkpoint, overrides=settings).scores["PQ"]
+        > 50
+    )
+
+
+def test_fp16_scales_the_loss_until_the_gradients_fit(tmp_path, device):
+    """With plain SGD a step's size shows whether its gradient was scaled back."""
+    data, moves = write_panoptic(tmp_path), []
+    settings = TINY | {"MODEL.DEVICE": device, "SUNET.DATA.HOLDOUT": 0, "MODEL.RESNETS.NORM": "BN"}
+    settings |= {"SOLVER.BASE_LR": 1e-4, "SOLVER.WARMUP_ITERS": 0, "SOLVER.STEPS": ()}
+    for precision in ("fp32", "fp16"):
+        changes = settings | {"SUNET.PRECISION": precision}
+        run = sunet.train(
+            data, tmp_path / precision, None, 12, "sunet_R50_cityscapes", None, changes
+        )
+        content = torch.load(run.checkpoint, "cpu")
+        moves.append(float(content["model"]["sem_seg_head.predictor.bias"].norm()))
+    assert content["trainer"]["scaler"]["scale"] > 1 and 0.1 < moves[1] / moves[0] < 1.2
 
 
 def rates_and_decays(name):
