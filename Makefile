@@ -9,7 +9,7 @@ demo: setup
 	$(BIN)/sunet demo
 
 test: setup
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest -n 2 --dist worksteal
 
 lint: setup
 	$(BIN)/ruff check .

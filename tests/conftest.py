@@ -6,9 +6,22 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from filelock import FileLock
 
 from sunet.cli import main
 from sunet.demo.scenes import write_scenes
+from sunet.utils.system import core_count
+
+WORKERS = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1))
+if WORKERS > 1:  # Threads that share a core slow each other down a lot.
+    os.environ["OMP_NUM_THREADS"] = str(max(core_count() // WORKERS, 1))
+    torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"]))
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    """The first worker trains the demo, while the last begins with tests that do without it."""
+    items.sort(key=lambda item: "demo" not in item.fixturenames)
 
 
 def run_command(*arguments, entry=main):
@@ -71,8 +84,11 @@ def demo(tmp_path_factory, run):
     """The folder of a whole `sunet demo`. SUNET_TEST_DEMO may name a finished one, to save time."""
     if finished := os.environ.get("SUNET_TEST_DEMO"):
         return Path(finished)
-    folder = tmp_path_factory.mktemp("demo")
-    run("demo", "--out", folder)
+    own = tmp_path_factory.getbasetemp()
+    folder = (own.parent if WORKERS > 1 else own) / "demo"  # The workers share one.
+    with FileLock(folder.with_suffix(".lock")):
+        if not (folder / "pictures").exists():
+            run("demo", "--out", folder)
     return folder
 
 

@@ -26,9 +26,9 @@ REGISTRIES = {
 
 def foreign_parts(cfg: CfgNode) -> dict[str, str]:
     """The module of each part of the config's model that `import sunet` does not register."""
-    modules = {
-        name: registry.get(name).__module__ for _, name, registry in _parts(cfg) if name in registry
-    }
+    entries = {name: registry.get(name) for _, name, registry in _parts(cfg) if name in registry}
+    # A `functools.partial` is of the module of its function.
+    modules = {name: getattr(entry, "func", entry).__module__ for name, entry in entries.items()}
     built_in = ("sunet.", "detectron2.modeling.")
     return {name: module for name, module in modules.items() if not module.startswith(built_in)}
 

@@ -64,20 +64,30 @@ class ResizeThenCrop(T.Augmentation):
         return ScaledWindow(resize, crop) if is_large else T.TransformList([resize, crop])
 
 
-class Transpose(T.Transform):
+class QuarterTurns(T.Transform):
+    """Turn an (H, W, ...) image anticlockwise `count` times."""
+
+    def __init__(self, count: int, height: int, width: int) -> None:
+        self.count, self.height, self.width = count, height, width
+
     def apply_image(self, image: np.ndarray) -> np.ndarray:
-        return image.swapaxes(0, 1)
+        return np.rot90(image, self.count)
 
     def apply_coords(self, coords: np.ndarray) -> np.ndarray:
-        return coords[:, ::-1]
+        for width in [self.width, self.height, self.width][: self.count]:
+            coords = np.stack([coords[:, 1], width - coords[:, 0]], axis=1)
+        return coords
+
+
+class RandomTurns(T.Augmentation):
+    def get_transform(self, image: np.ndarray) -> T.Transform:
+        return QuarterTurns(np.random.randint(4), *image.shape[:2])
 
 
 @AUGMENTATION_REGISTRY.register()
 def turns(cfg: CfgNode) -> T.Augmentation:
     """With the usual flip, this gives all eight mirror images and quarter turns."""
-    return T.AugmentationList(
-        [T.RandomFlip(horizontal=False, vertical=True), T.RandomApply(Transpose())]
-    )
+    return RandomTurns()
 
 
 @AUGMENTATION_REGISTRY.register()

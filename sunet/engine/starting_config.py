@@ -14,7 +14,7 @@ from sunet.config import ConfigSource, add_sunet_config, get_config
 from sunet.config.files import SCHEDULE_KEYS
 from sunet.engine.run_folder import RunFolder
 
-DEFAULT_CONFIG = "sunet_R50_finetune"
+DEFAULT_CONFIG = "sunet_finetune"
 RESNET_CONFIG = "sunet_R50_finetune"
 RESNET_KEYS = ("MODEL.RESNETS.", "MODEL.BACKBONE.")
 DEFAULT_HOLDOUT = 0.1

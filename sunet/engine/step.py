@@ -24,6 +24,9 @@ class ScalingTrainer(SimpleTrainer):
     ) -> None:
         super().__init__(model, batches, optimizer)
         self.scaler = scaler
+        # The scaler must skip a step that overflowed. Fused SGD, left to skip its first one itself,
+        # keeps momenta that it never initialised.
+        optimizer._step_supports_amp_scaling = False  # type: ignore[attr-defined]
 
     def run_step(self) -> None:
         start = time.perf_counter()

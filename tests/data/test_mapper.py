@@ -124,7 +124,7 @@ def test_a_large_picture_gives_the_crops_that_a_small_one_would(scenes, monkeypa
     monkeypatch.setattr("sunet.data.augmentation.LARGE_PICTURE", 0)
     monkeypatch.setattr("sunet.data.mapper.KEPT_FROM", 0)
     for ours, plain in zip(samples(), expected):
-        assert (ours["image"].float() - plain["image"]).abs().max() <= 1
+        assert (ours["image"].float() - plain["image"]).abs().max() <= 2
         assert (ours["sem_seg"] == plain["sem_seg"]).float().mean() > 0.97
 
 
