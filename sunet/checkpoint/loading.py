@@ -24,7 +24,9 @@ OPTIONAL = re.compile(r"\.(activation|se)\.")
 
 def load_pretrained(model: nn.Module, cfg: CfgNode) -> None:
     """Start any Detectron2 model from `cfg.MODEL.WEIGHTS`, such as `timm/NAME`."""
-    weights = read_weights(cfg.MODEL.WEIGHTS)
+    weights = starting_weights(cfg)
+    if weights is None:
+        raise InputError("MODEL.WEIGHTS is empty, so there is nothing to load")
     check_compatible(weights, cfg)
     warm_start(model, for_timm_backbone(weights, model, cfg))
 

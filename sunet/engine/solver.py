@@ -1,6 +1,5 @@
 """Optimisers and schedules, on Detectron2's solver package."""
 
-from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -10,7 +9,6 @@ from detectron2.solver.build import maybe_add_gradient_clipping, reduce_param_gr
 from fvcore.common.param_scheduler import PolynomialDecayParamScheduler
 from torch import nn
 
-from sunet.config import apply_overrides
 from sunet.utils.errors import InputError
 
 
@@ -81,19 +79,3 @@ def build_lr_scheduler(cfg: CfgNode, optimizer: torch.optim.Optimizer) -> Any:
         decay, settings.WARMUP_FACTOR, warmup_length, settings.WARMUP_METHOD
     )
     return solver.LRMultiplier(optimizer, schedule, settings.MAX_ITER)
-
-
-def rescale_schedule(cfg: CfgNode, steps: int, user_keys: Collection[str]) -> None:
-    """Fit the schedule into `steps`, except for the values that the user set."""
-    settings = cfg.SOLVER
-    if "SOLVER.MAX_ITER" in user_keys and steps != settings.MAX_ITER:
-        raise InputError(f"--steps is {steps} but SOLVER.MAX_ITER is {settings.MAX_ITER}; give one")
-    ratio = steps / settings.MAX_ITER
-    apply_overrides(cfg, ["SOLVER.MAX_ITER", steps])
-    if "SOLVER.STEPS" not in user_keys:
-        decays = {round(step * ratio) for step in settings.STEPS}
-        settings.STEPS = tuple(sorted(step for step in decays if 0 < step < steps))
-    if "SOLVER.WARMUP_ITERS" not in user_keys:
-        # A short run still needs its first hundred steps to be gentle, or else a fifth of them.
-        useful = max(round(settings.WARMUP_ITERS * ratio), min(100, steps // 5))
-        settings.WARMUP_ITERS = min(settings.WARMUP_ITERS, useful)
