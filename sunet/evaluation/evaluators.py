@@ -57,7 +57,8 @@ class PanopticEvaluator(COCOPanopticEvaluator):
 
     def evaluate(self) -> Results | None:
         worst = _gather([self._worst.get(n) for n in range(len(self._outcomes))])
-        outcomes, judged, pixels = map(_gather, (self._outcomes, self._judged, self._pixels))
+        outcomes = _gather(self._outcomes)
+        judged, pixels = _gather(self._judged), _gather(self._pixels)
         if not comm.is_main_process():
             return None
         tasks: dict[str, Any] = {"segm": (self._ap, judged)} if judged else {}

@@ -1,6 +1,7 @@
 """`sunet predict`: many sources through one predictor, in one process or shared among several."""
 
 import logging
+import os
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -66,7 +67,7 @@ def predict_files(
 
 def _start(folder: PredictionFolder, sources: list[Source], held: ExitStack) -> None:
     held.enter_context(one_writer(folder.path))
-    folder.start({source.name: source for source in sources if source.path.is_file()})
+    folder.start({source.name: source for source in sources if os.access(source.path, os.R_OK)})
     held.callback(folder.publish)
 
 

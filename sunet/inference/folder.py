@@ -107,8 +107,8 @@ class PredictionFolder:
         return map(read_json, sorted((self.path / ENTRIES).rglob(f"*{FINISHED}")))
 
     def add(self, item: Labelled, source: str, digest: str) -> None:
-        entry = item.entry() | {"source": source, "digest": digest, "files": {}}
-        contents = {}
+        entry: Entry = item.entry() | {"source": source, "digest": digest, "files": {}}
+        contents: dict[str, bytes] = {}
         for kind, writer in self.writers.items():
             files = writer.files(item)
             if writer.editable and any((self.path / name).exists() for name in files):

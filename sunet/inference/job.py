@@ -78,12 +78,13 @@ class Job:
 
         reading = self._reader.submit(read_batch)
         while batch := reading.result():
-            is_large = any(picture.size > 3 * LARGE_PIXELS for _, _, picture, _ in batch)
-            if is_large:
+            if any(picture.size > 3 * LARGE_PIXELS for _, _, picture, _ in batch):
                 self._segment(batch)
                 self._writing.result()
-            reading = self._reader.submit(read_batch)
-            if not is_large:
+                batch.clear()
+                reading = self._reader.submit(read_batch)
+            else:
+                reading = self._reader.submit(read_batch)
                 self._segment(batch)
         self._wait_for_all()
 
@@ -147,7 +148,7 @@ class Job:
 
     def _draw_video(self, source: Source) -> None:
         name, labels = f"overlays/{source.name}.mp4", self.model.labels
-        files = {kind: {} for kind in self.folder.writers} | {"overlay": {name: None}}
+        files = {kind: {name: None} if kind == "overlay" else {} for kind in self.folder.writers}
         entry = {"name": source.name, "source": source.name, "digest": source.digest}
         frames = VideoReader(source.path)
 

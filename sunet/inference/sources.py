@@ -124,11 +124,13 @@ def expand(text: str, out: Path | None = None) -> list[Path]:
 def with_all_classes(dataset: Dataset, model: LabelSpace) -> Dataset:
     """The data set, with the model's other classes too unless it says which may occur.
 
-    A list of pictures with no labels only says how to number them. COCO's leaves out its stuff.
+    A list of pictures with no labels only says how to number them: COCO's leaves out its stuff.
+    Labels that share no class with the model say nothing about it.
     """
-    if dataset.kind not in ("", "coco") or (dataset.has_labels and dataset.lists_classes):
-        return dataset
     channels = find_channels(model, dataset.labels)
+    is_complete = dataset.has_labels and dataset.lists_classes
+    if channels.keys() - {UNLABELLED.id} and (is_complete or dataset.kind not in ("", "coco")):
+        return dataset
     listed = [c for c in dataset.labels.categories if c.id in channels and c != UNLABELLED]
     known = {model.categories[channel] for channel in channels.values()} | {UNLABELLED}
     free_ids = count(max([*model.by_id, *dataset.labels.by_id]) + 1)

@@ -52,14 +52,14 @@ class VideoReader:
 
     def __iter__(self) -> Iterator[Frame]:
         faults: list[str] = []
-        count, start, end, origin = 0, Fraction(-1), Fraction(0), None
+        count, start, end, origin = 0, Fraction(0), Fraction(0), Fraction(0)
         with self._open() as container:
             for decoded in _decode(container, faults):
                 unit = decoded.time_base or container.streams.video[0].time_base
-                stated = None if decoded.pts is None else decoded.pts * unit
-                origin = stated if origin is None else origin
+                stated = (decoded.pts or 0) * unit
+                origin = origin if count else stated
                 # Some containers state no times, or state them in the order of decoding.
-                start = end if stated is None or stated - origin <= start else stated - origin
+                start = stated - origin if stated - origin > start else end
                 end = start + (decoded.duration * unit or 1 / self.rate)
                 count += 1
                 yield Frame(decoded, start, end)
@@ -74,9 +74,9 @@ class VideoReader:
             raise InputError(f"{self.path}: cannot be read ({error.strerror})") from None
         except av.FFmpegError:
             raise InputError(f"{self.path}: not a video, or a damaged one") from None
-        if not container.streams.video:
+        if not (container.streams.video and container.streams.video[0].codec_context):
             container.close()
-            raise InputError(f"{self.path}: holds no video")
+            raise InputError(f"{self.path}: holds no video that can be decoded")
         return container
 
 
@@ -117,9 +117,9 @@ class VideoWriter:
     def __init__(
         self, file: Path | IO[bytes], rate: Fraction | int, pixel_aspect: Fraction | int = 1
     ) -> None:
-        self._container: Any = av.open(file, "w", format="mp4")
-        self._stream = self._container.add_stream(CODEC, rate, CODEC_OPTIONS, time_base=TICK)
-        self._encoder = self._stream.codec_context
+        self._container = av.open(file, "w", format="mp4")
+        self._stream: Any = self._container.add_stream(CODEC, rate, CODEC_OPTIONS, time_base=TICK)
+        self._encoder: Any = self._stream.codec_context
         self._encoder.colorspace = 5  # BT.601, by which RGB is converted
         self._encoder.sample_aspect_ratio = Fraction(pixel_aspect)
         self._rate = Fraction(rate)

@@ -61,8 +61,9 @@ def _tint(picture: np.ndarray, runs: Runs, colors: dict[int, Color]) -> np.ndarr
 
 def _line_thickness(panoptic: Panoptic) -> int:
     """Lines grow with the picture, but stay thin beside its typical object."""
-    areas = [segment.area for segment in panoptic.segments if segment.isthing] or [math.inf]
-    return int(min(min(panoptic.ids.shape) / 900, statistics.median(areas) ** 0.5 / 30)) + 1
+    areas = [segment.area for segment in panoptic.segments if segment.isthing]
+    typical = statistics.median(areas) if areas else math.inf
+    return int(min(min(panoptic.ids.shape) / 900, typical**0.5 / 30)) + 1
 
 
 def _edges(ids: np.ndarray) -> np.ndarray:

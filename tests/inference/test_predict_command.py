@@ -68,6 +68,16 @@ def test_a_json_beside_photos_hides_none_of_them(checkpoint, tmp_path, run, shap
     assert len(read_all(tmp_path / "out" / "panoptic.json")[0].labels) == 19
 
 
+def test_a_data_set_of_other_classes_is_labelled_in_the_models(checkpoint, tmp_path, run):
+    def rename(content):
+        for category, name in zip(content["categories"], ("cow", "grass", "barn")):
+            category["name"] = name
+
+    run("predict", checkpoint, write_panoptic(tmp_path, 1, rename), "--out", tmp_path / "out")
+    dataset, (predicted,) = read_all(tmp_path / "out" / "panoptic.json")
+    assert len(dataset.labels) == 19 and predicted.segments
+
+
 def test_a_picture_too_wide_for_a_jpeg_is_done(checkpoint, tmp_path, run):
     save_picture(tmp_path / "strip.png", 8, 76800)
     run("predict", checkpoint, tmp_path / "strip.png", "--out", tmp_path / "out")

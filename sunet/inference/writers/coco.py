@@ -39,7 +39,7 @@ class CocoWriter(Writer):
             | {"image_id": image["id"], "category_id": segment["category_id"] + shift}
             | {"segmentation": {"size": [image["height"], image["width"]], "counts": mask}}
             for entry in entries()
-            if (image := images.get(entry["name"]))  # others were finished in the meantime
+            if (image := images.get(entry["name"], {}))  # others were finished in the meantime
             for segment, mask in zip(entry["segments"], entry["masks"])
         )
         yield f'{self.opening}, "model": {json.dumps(self.model)}}}, "annotations": '
