@@ -102,7 +102,9 @@ def _locate(path: Path, options: ReadOptions) -> tuple[Format, dict[str, Path]] 
     candidates = split_folders(path)
     for format in [FORMATS[options.format]] if options.format else FORMATS.values():
         folders = {split: f for split, f in candidates.items() if format.detect(f, options)}
-        if len(folders) < 2 and format.detect(path, options):
+        # A format may claim the whole folder too, which would mix the splits.
+        is_split = len(folders) > 1 or ("train" in folders and (path / "test").is_dir())
+        if not is_split and format.detect(path, options):
             return format, format.splits(path, options)
         if folders:
             return format, {s: _pick(format.splits(f, options), s) for s, f in folders.items()}

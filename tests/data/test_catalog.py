@@ -43,6 +43,13 @@ def test_a_folders_own_splits_are_used_and_share_their_classes(tmp_path):
     assert "extra/" in train.notes[0]
 
 
+def test_a_test_folder_is_not_trained_on(tmp_path):
+    write_labelme(tmp_path / "train")
+    write_labelme(tmp_path / "test", name="b")
+    dataset = open_dataset(tmp_path, ReadOptions(split="train", stuff=()))
+    assert [record["name"] for record in dataset.records] == ["a"] and "test/" in dataset.notes[0]
+
+
 def test_an_error_of_ours_is_not_told_as_the_users(tmp_path, monkeypatch):
     monkeypatch.setattr(coco, "read_color", lambda value: {}["a bug"])
     with pytest.raises(KeyError):

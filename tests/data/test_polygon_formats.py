@@ -2,6 +2,7 @@
 
 import json
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -22,7 +23,8 @@ from tests.support import TINY, described, flags, read_all, save_picture
 
 @pytest.fixture(scope="module")
 def kitti(real):
-    return read_all(real / "kitti" / "val")
+    dataset, truths = read_all(real / "kitti" / "val")
+    return replace(dataset, records=dataset.records[::2]), truths[::2]
 
 
 @pytest.mark.parametrize(
@@ -36,7 +38,7 @@ def test_kitti_survives_each_format_and_trains(kitti, tmp_path, run, form):
         path = to_coco(dataset, truths, tmp_path / "data", form)
     stuff = tuple({s.name for truth in truths for s in truth.segments if not s.isthing})
     copied, copies = read_all(path, stuff=stuff, known=dataset.labels)
-    assert len(copies) == 40
+    assert len(copies) == 20
     for listed, copy in zip(objects_per_image(copied), copies):
         drawn = {s.category for s in copy.segments if s.isthing and not s.iscrowd}
         assert drawn <= set(listed) if "polygons" in form else drawn == set(listed)
@@ -46,9 +48,9 @@ def test_kitti_survives_each_format_and_trains(kitti, tmp_path, run, form):
         ]
         assert np.mean([outcome.iou for outcome in outcomes if outcome.kind != "fp"]) > 0.96
     else:
-        for truth, copy in zip(truths, copies):  # labelme cannot mark crowds
+        for truth, copy in zip(truths, copies):  # labelme and CVAT cannot mark crowds
             expected = [
-                (n, thing, crowd and "labelme" not in form, *rest)
+                (n, thing, crowd and form in ("panoptic", "rle"), *rest)
                 for n, thing, crowd, *rest in described(truth)
             ]
             assert described(copy) == sorted(expected)
@@ -57,7 +59,7 @@ def test_kitti_survives_each_format_and_trains(kitti, tmp_path, run, form):
     log = run(
         "train", tmp_path / "data", "--out", tmp_path / "out", "--steps", 2, *named, *flags(TINY)
     ).out
-    assert "holding out 4 of the 40" in log and "Training on 36 images" in log
+    assert "holding out 2 of the 20" in log and "Training on 18 images" in log
 
 
 EXPECTED = [

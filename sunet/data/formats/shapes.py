@@ -86,7 +86,7 @@ def flatten_shapes(
     All shapes of a stuff class form one segment, and so do the crowds of a thing class.
     """
     size = record["height"], record["width"]
-    if not all(size):
+    if min(size) < 1:
         raise InputError(f"its size is unknown, since {record['file_name']} cannot be read")
     check_pixel_limit(*size, str(record["pan_seg_file_name"]))
     segments = _segments(shapes, labels)
