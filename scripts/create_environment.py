@@ -23,7 +23,7 @@ async def create(environment_file: Path, prefix: Path) -> None:
     environment = yaml.safe_load(environment_file.read_text(encoding="utf-8"))
     on_x86 = platform.machine().lower() in ("x86_64", "amd64")
     specs = [spec for spec in environment["dependencies"] if on_x86 or "mkl" not in spec]
-    machine = rattler.VirtualPackage.detect()
+    machine = rattler.VirtualPackage.detect(rattler.VirtualPackageOverrides.from_env())
     specs = with_build([package.into_generic() for package in machine], specs)
     packages = await rattler.solve(environment["channels"], specs, virtual_packages=machine)
     await rattler.install(packages, prefix, show_progress=sys.stderr.isatty())

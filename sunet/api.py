@@ -29,7 +29,7 @@ from sunet.evaluation.scoring import score_files
 from sunet.evaluation.tables import format_evaluation
 from sunet.inference.backends.onnx_export import export_onnx
 from sunet.inference.batch import predict_files
-from sunet.inference.predictor import Predictor
+from sunet.inference.predictor import Predictor, with_switches
 from sunet.inference.trained_model import TrainedModel
 from sunet.inference.writers import DEFAULT_KINDS
 from sunet.utils.devices import default_device
@@ -107,7 +107,7 @@ def evaluate(
     """
     cluster, changes = (
         Cluster(num_gpus, imports=imports),
-        _changes(overrides, conf, scale, tta, compile),
+        with_switches(overrides, conf, scale, tta, compile),
     )
     job = partial(_evaluate, model, config, changes, str(data), reading, all_images, out)
     return launch(job, cluster, changes.get("MODEL.DEVICE", default_device()))
@@ -135,7 +135,7 @@ def predict(
     """
     cluster, changes = (
         Cluster(num_gpus, imports=imports),
-        _changes(overrides, conf, scale, tta, compile),
+        with_switches(overrides, conf, scale, tta, compile),
     )
     job = partial(
         _predict, model, config, changes, _names(inputs), Path(out), _listed(save), reading
@@ -220,21 +220,6 @@ def _predict(
     predict_files(
         predictor, inputs, out, _options(reading, known=predictor.labels, whole=True), save
     )
-
-
-def _changes(
-    overrides: Overrides, conf: float | None, scale: float | None, tta: bool, compile: bool
-) -> dict[str, Any]:
-    """The config values that the keywords for inference stand for."""
-    if conf is not None and not 0 <= conf <= 1:
-        raise InputError(f"--conf is {conf}; give a score from 0 to 1")
-    values = {
-        "MODEL.PANOPTIC_FPN.COMBINE.INSTANCES_CONFIDENCE_THRESH": conf,
-        "SUNET.INPUT.SCALE": scale,
-        "TEST.AUG.ENABLED": tta or None,
-        "SUNET.COMPILE": compile or None,
-    }
-    return as_dict(overrides) | {key: value for key, value in values.items() if value is not None}
 
 
 def _options(reading: dict[str, Any], **fixed: Any) -> ReadOptions:

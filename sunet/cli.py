@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from detectron2.engine import default_argument_parser
-from PIL import Image
 
 import sunet
 from sunet import api
@@ -25,7 +24,7 @@ from sunet.engine.starting_config import DEFAULT_CONFIG
 from sunet.evaluation.tables import without_nan
 from sunet.inference.writers import DEFAULT_KINDS, WRITERS
 from sunet.utils.errors import InputError, Stopped
-from sunet.utils.logs import log_to_terminal
+from sunet.utils.logs import ignore_others_warnings, log_to_terminal
 from sunet.utils.system import import_modules, keep_freed_memory
 
 DATA = "a data set: a folder, a label file or a registered name"
@@ -182,12 +181,7 @@ def _as_a_command(stream: TextIO) -> Iterator[None]:
     previous = signal.signal(signal.SIGTERM, stop)
     try:
         with warnings.catch_warnings(), log_to_terminal(stream), _plain_errors():
-            warnings.filterwarnings(
-                "ignore", "torch.meshgrid|TypedStorage"
-            )  # They are Detectron2's.
-            warnings.simplefilter(
-                "ignore", Image.DecompressionBombWarning
-            )  # We have our own limit.
+            ignore_others_warnings()
             yield
     finally:
         signal.signal(signal.SIGTERM, previous)

@@ -40,7 +40,8 @@ def load_for_inference(
     trained_with = config_to_dict(weights.config) if weights.config else {}
     resolve(cfg, {"the weights": settings_from_weights(weights, cfg) | trained_with})
     if weights.config and not cfg.SUNET.INPUT.TRAINED_ON:
-        cfg.SUNET.INPUT.TRAINED_ON = weights.config.SUNET.INPUT.TRAINED_ON
+        for key in ("TRAINED_ON", "OUTLINES"):
+            cfg.SUNET.INPUT[key] = weights.config.SUNET.INPUT[key]
     check_compatible(weights, cfg)
     labels = weights.labels or _labels_of_training_sets(cfg, weights)
     set_class_counts(cfg, labels)

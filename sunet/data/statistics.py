@@ -2,12 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from sunet.data.upright import Measures, has_up, measure_orientation
 from sunet.data.records import Dataset, Record, read_record_picture, read_truth
+from sunet.data.upright import Measures, has_up, measure_orientation
 from sunet.structures.labels import LabelSpace
 from sunet.structures.segments import Segment
 from sunet.utils.system import map_in_threads
@@ -79,11 +79,28 @@ def measure(datasets: Sequence[Dataset]) -> Statistics:
     )
 
 
-def picture_sizes(datasets: Sequence[Dataset]) -> list[list[int]]:
-    """[height, width] of the typical picture, and of the largest."""
+def describe_pictures(datasets: Sequence[Dataset]) -> dict[str, Any]:
+    """The values of `SUNET.INPUT` by which a model can later tell the scale of a picture."""
+
+    def outlines(source: tuple[Record, LabelSpace]) -> float:
+        truth = read_truth(*source)
+        return outline_density(
+            truth.paint({s.id: s.category for s in truth.segments}, -1, np.int32)
+        )
+
     sizes = np.array([(r["height"], r["width"]) for dataset in datasets for r in dataset.records])
     by_area = sizes[sizes.prod(axis=1).argsort(kind="stable")]
-    return by_area[[len(sizes) // 2, -1]].tolist()
+    sample = [(r, d.labels) for d in datasets for r in d.records[:: len(d.records) // FEWEST + 1]]
+    return {
+        "TRAINED_ON": by_area[[len(sizes) // 2, -1]].tolist(),
+        "OUTLINES": round(float(np.mean(list(map_in_threads(outlines, sample)))), 6),
+    }
+
+
+def outline_density(classes: np.ndarray) -> float:
+    """How many of its neighbours below and to the right differ from a pixel of an (H, W) map."""
+    pairs = (classes[1:], classes[:-1]), (classes[:, 1:], classes[:, :-1])
+    return sum(np.count_nonzero(first != second) for first, second in pairs) / classes.size
 
 
 def _sample(dataset: Dataset) -> list[Record]:
@@ -110,7 +127,9 @@ def _larger_is_wider(images: list[_Image], by_things: bool) -> bool:
     images = [image for image in images if image.things or not by_things]
     sizes = np.log([np.prod(image.size) for image in images]) / 2
     details = [
-        np.sqrt(np.median([thing.area for thing in image.things])) if by_things else image.run_length
+        np.sqrt(np.median([thing.area for thing in image.things]))
+        if by_things
+        else image.run_length
         for image in images
     ]
     return bool(sizes.std() > VARIED_SIZES and np.polyfit(sizes, np.log(details), 1)[0] < 0.5)

@@ -22,6 +22,8 @@ from sunet.evaluation.report import write_report
 from sunet.evaluation.summary import Evaluation
 from sunet.evaluation.tables import format_evaluation
 from sunet.inference.trained_model import TrainedModel
+from sunet.structures.joint_labels import find_channels
+from sunet.structures.labels import UNLABELLED
 from sunet.utils.tables import format_score, format_table
 
 logger = logging.getLogger(__name__)
@@ -91,7 +93,7 @@ def mean_scores(found: Sequence[Measured]) -> dict[str, float]:
 
 def _measure(model: TrainedModel, dataset: Dataset) -> Measured | None:
     """Score in the data set's own classes."""
-    model, seconds = model.adapted_to(dataset), []
+    known, model, seconds = model.labels, model.adapted_to(dataset), []
 
     def run(samples: list[dict[str, Any]]) -> list[dict[str, Any]]:
         start = time.perf_counter()
@@ -109,6 +111,9 @@ def _measure(model: TrainedModel, dataset: Dataset) -> Measured | None:
         evaluator.evaluate()
     if not comm.is_main_process():
         return None
+    listed = {*find_channels(known, dataset.labels).values(), known.channel.get(UNLABELLED.id)}
+    hidden_classes = [c.name for channel, c in enumerate(known.categories) if channel not in listed]
+    evaluator.evaluation.foreign_classes = hidden_classes
     return Measured(evaluator.evaluation, 1000 * statistics.median(seconds))
 
 

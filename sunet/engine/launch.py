@@ -18,7 +18,7 @@ import torch.multiprocessing as mp
 from detectron2.utils import comm
 
 from sunet.utils.errors import InputError, Stopped, explained_failures
-from sunet.utils.logs import log_to_terminal
+from sunet.utils.logs import ignore_others_warnings, log_to_terminal
 from sunet.utils.system import core_count, import_modules, keep_freed_memory
 
 Result = TypeVar("Result")
@@ -104,6 +104,7 @@ def _work(
 ) -> None:
     """Be one of the spawned processes. The result, or the user's mistake, goes into `folder`."""
     keep_freed_memory()
+    ignore_others_warnings()
     import_modules(cluster.imports)
     file = folder / f"{local_rank:04d}"
     try:

@@ -16,7 +16,7 @@ from sunet.config import config_to_dict, get_config, resolve
 from sunet.config.files import SCHEDULE_KEYS
 from sunet.config.resolution import fitted_schedule
 from sunet.data.splits import Splits, open_splits
-from sunet.data.statistics import picture_sizes
+from sunet.data.statistics import describe_pictures
 from sunet.engine.auto import settings_from_data
 from sunet.engine.config_checks import check_config
 from sunet.engine.run_folder import RunFolder
@@ -62,16 +62,18 @@ def plan_run(cfg: CfgNode, resume: bool = False, steps: int | None = None) -> Pl
         _check_resumable(checkpoint, checkpoint.config, cfg)
         offers["the run so far"] = _choices_of(checkpoint.config, cfg)
         cfg.SEED = checkpoint.config.SEED
-        cfg.SUNET.INPUT.TRAINED_ON = checkpoint.config.SUNET.INPUT.TRAINED_ON
     else:
         offers["the weights"] = settings_from_weights(weights, cfg) if weights else {}
         offers["the data"] = settings_from_data(cfg, data)
-        cfg.SUNET.INPUT.TRAINED_ON = picture_sizes(data.train)
         if cfg.SEED < 0:
             cfg.SEED = comm.all_gather(secrets.randbelow(2**31))[0]
     resolve(cfg, offers)
     if cfg.SOLVER.AMP.ENABLED and cfg.SUNET.PRECISION == "auto" and cfg.MODEL.DEVICE != "cpu":
         cfg.SUNET.PRECISION = "fp16"  # This is what the key means in Detectron2.
+    # A resumed run keeps the scale that it has learned, which these values are part of.
+    noted = checkpoint and checkpoint.config and checkpoint.config.SUNET.INPUT
+    for key, value in describe_pictures(data.train).items():
+        cfg.SUNET.INPUT[key] = (noted and noted[key]) or value
     set_class_counts(cfg, data.labels)
     if weights:
         check_compatible(weights, cfg)

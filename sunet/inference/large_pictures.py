@@ -1,33 +1,34 @@
 """Pictures that cannot simply be resized for the network: finding their scale, and tiling them."""
 
-import functools
 import logging
 import math
 import statistics
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import numpy as np
 from detectron2.config import CfgNode
 
-from sunet.data.resizing import is_far_larger, needs_tiles, scaled, usual_zoom
+from sunet.data.resizing import is_far_larger, needs_tiles, usual_zoom
+from sunet.data.statistics import outline_density
 from sunet.inference.tiles import Output, predict_in_tiles
+from sunet.modeling.semantic_logits import SemanticLogits
 
 logger = logging.getLogger(__name__)
 
-# It runs the network on an (H, W, 3) picture that it resizes by a factor, at a level of detail.
-Predict = Callable[[np.ndarray, float, Any], Output]
+# These run the network on an (H, W, 3) picture, which they resize by a factor.
+Predict = Callable[[np.ndarray, float], Output]
+Look = Callable[[np.ndarray, float], SemanticLogits]
 
-SAMPLES = 2  # This many windows are predicted at each scale that is tried.
-CLEAR_LEAD = 0.05  # in confidence, which runs from 0 to 1
+SAMPLES = 3  # At most this many windows are looked at, at each scale that is tried.
+LEAST_DOUBT = 0.02  # Less doubt than this says only that a window is empty.
 
 
-def predict_large(predict: Predict, picture: np.ndarray, cfg: CfgNode, detail: Any) -> Output:
+def predict_large(predict: Predict, look: Look, picture: np.ndarray, cfg: CfgNode) -> Output:
     """The output for a picture at its scale, which is found out unless the config gives it."""
     height, width = picture.shape[:2]
     scale = cfg.SUNET.INPUT.SCALE or 1.0
     if not cfg.SUNET.INPUT.SCALE and is_far_larger(cfg, height, width):
-        scale = choose_scale(predict, picture, cfg)
+        scale = choose_scale(look, picture, cfg)
         kind = "a wider view than" if scale == 1 else f"{1 / scale:.1f} times as sharp as"
         logger.info(
             f"A {width}×{height} picture is taken to be {kind} those of training "
@@ -35,34 +36,33 @@ def predict_large(predict: Predict, picture: np.ndarray, cfg: CfgNode, detail: A
         )
     zoom = scale * usual_zoom(cfg)
     if not needs_tiles(cfg, zoom * height, zoom * width):
-        return predict(picture, zoom, detail)
+        return predict(picture, zoom)
     side = max(round(cfg.SUNET.INPUT.TILE / zoom), 1)
-    return predict_in_tiles(
-        lambda window: predict(picture[window], zoom, detail), (height, width), side
-    )
+    return predict_in_tiles(lambda window: predict(picture[window], zoom), (height, width), side)
 
 
-def choose_scale(predict: Predict, picture: np.ndarray, cfg: CfgNode) -> float:
-    """The scale at which the model is surest of itself, on a sample of the picture.
+def choose_scale(look: Look, picture: np.ndarray, cfg: CfgNode) -> float:
+    """1 for a wider view, or the scale that makes a sharper picture as small as those of training.
 
-    The least that is tried makes the picture as small as a training picture, and the most is 1.
+    Both are tried on a sample. At the right one the model is in little doubt, and it finds about as
+    many outlines in a pixel as the training labels had.
     """
-    typical, tile, zoom = cfg.SUNET.INPUT.TRAINED_ON[0], cfg.SUNET.INPUT.TILE, usual_zoom(cfg)
-    least = math.sqrt(math.prod(typical) / math.prod(picture.shape[:2]))
-    scales = np.geomspace(least, 1, max(round(-math.log2(least)), 1) + 1).tolist()
-    sample_size = np.clip(zoom * np.array(typical), tile / 2, tile)  # in the network's pixels
+    ours, zoom = cfg.SUNET.INPUT, usual_zoom(cfg)
+    typical = np.array(ours.TRAINED_ON[0])
+    sample_size = np.clip(zoom * typical, ours.TILE / 2, ours.TILE)  # in the network's pixels
 
-    @functools.cache
-    def confidence(scale: float) -> float:
+    def strangeness(scale: float) -> float:
         size = (sample_size / (scale * zoom)).round().astype(int).tolist()
-        windows = dict.fromkeys(_sample_windows(picture.shape[:2], size))
-        parts = (picture[top:bottom, left:right] for top, bottom, left, right in windows)
-        resized = (scaled(part, scale * zoom).apply_image(part) for part in parts)
-        return statistics.fmean(predict(part, 1.0, "panoptic")["confidence"] for part in resized)
+        doubts, outlines = [], []
+        for top, bottom, left, right in dict.fromkeys(_sample_windows(picture.shape[:2], size)):
+            semantic = look(picture[top:bottom, left:right], scale * zoom)
+            certainty, classes = semantic.probabilities.max(dim=0)
+            doubts.append(1 - float(certainty.mean()))
+            outlines.append(outline_density(classes.cpu().numpy()) / semantic.stride * zoom)
+        surprise = np.log(np.mean(outlines) / ours.OUTLINES + 0.01) if ours.OUTLINES else 0
+        return math.log(max(statistics.fmean(doubts), LEAST_DOUBT)) + abs(float(surprise))
 
-    # Most large pictures are sharper ones, which need not pay for the scales in between.
-    is_clear = confidence(least) > confidence(1.0) + CLEAR_LEAD
-    return least if is_clear else max(scales, key=confidence)
+    return min(math.sqrt(typical.prod() / math.prod(picture.shape[:2])), 1.0, key=strangeness)
 
 
 def _sample_windows(shape: tuple[int, ...], size: list[int]) -> Iterator[tuple[int, ...]]:

@@ -27,6 +27,7 @@ from sunet.inference.tta import observe_augmented
 from sunet.modeling.build import build_fusion, build_network
 from sunet.modeling.evidence import Detail, Evidence
 from sunet.modeling.meta_arch import PanopticRCNN
+from sunet.modeling.semantic_logits import SemanticLogits
 from sunet.ops.compiling import compile_frozen
 from sunet.ops.optimize import freeze
 from sunet.structures.joint_labels import check_overlap
@@ -166,12 +167,18 @@ class TrainedModel:
             if is_resized:
                 outputs += self._predict_resized(list(group), detail)
             else:
-                pictures = (sample["picture"] for sample in group)
-                outputs += [predict_large(self._at_scale, p, self.cfg, detail) for p in pictures]
+                outputs += [self._predict_large(sample["picture"], detail) for sample in group]
         return outputs
 
-    def _at_scale(self, picture: np.ndarray, scale: float, detail: Detail) -> dict[str, Any]:
-        return self._predict_resized([self._mapper.network_input(picture, scale)], detail)[0]
+    def _predict_large(self, picture: np.ndarray, detail: Detail) -> dict[str, Any]:
+        def predict(part: np.ndarray, scale: float) -> dict[str, Any]:
+            return self._predict_resized([self._mapper.network_input(part, scale)], detail)[0]
+
+        def look(part: np.ndarray, scale: float) -> SemanticLogits:
+            image = self._mapper.network_input(part, scale)["image"]
+            return self.network.observe([image], False)[0].semantic
+
+        return predict_large(predict, look, picture, self.cfg)
 
     def _predict_resized(self, samples: Sequence[Sample], detail: Detail) -> list[dict[str, Any]]:
         setting = self.cfg.SUNET.MORE_OBJECTS

@@ -2,12 +2,14 @@
 
 import logging
 import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import TextIO
 
 from detectron2.utils import comm
+from PIL import Image
 from tqdm import tqdm
 
 # iopath is here to keep a harmless traceback of its telemetry off the terminal.
@@ -30,6 +32,12 @@ class _Terminal(logging.Handler):
 class _LogFile(logging.FileHandler):
     def handleError(self, record: logging.LogRecord) -> None:
         """On a full disk the run stops with its own message, and needs no traceback per line."""
+
+
+def ignore_others_warnings() -> None:
+    """For a process that is ours: its user can do nothing about Detectron2's use of torch."""
+    warnings.filterwarnings("ignore", "torch.meshgrid|TypedStorage")
+    warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # We have our own limit.
 
 
 @contextmanager

@@ -14,8 +14,6 @@ from sunet.structures.segments import Meaning, Panoptic
 from tests.data.conversions import to_coco
 from tests.support import read_all
 
-TRAINED_ON = ["SUNET.INPUT.TRAINED_ON", [[128, 256], [128, 256]]]
-
 
 @settings(derandomize=True, deadline=None, max_examples=80, database=None)
 @given(st.integers(1, 300), st.integers(1, 300), st.integers(8, 120))
@@ -88,7 +86,7 @@ def mosaic(demo, tmp_path_factory):
 def test_a_wider_view_keeps_its_objects(checkpoint, mosaic, tmp_path, caplog, suffix):
     (data, one_by_one), model = mosaic, sunet.export(checkpoint, tmp_path / f"model{suffix}")
     with caplog.at_level("INFO", "sunet"):
-        scores = sunet.evaluate(model, data, overrides=[*TRAINED_ON, "SUNET.INPUT.TILE", 600])
+        scores = sunet.evaluate(model, data, overrides=["SUNET.INPUT.TILE", 600])
     assert "a wider view" in caplog.text and scores["PQ-car"] > 0.9 * one_by_one
     assert scores["AP-car"] > 40 and scores["IoU-car"] > 60
 
@@ -102,7 +100,7 @@ def test_the_scale_can_be_fixed(checkpoint, mosaic):
 
 
 def test_a_sharper_picture_is_shrunk(checkpoint, scene):
-    predictor, picture = sunet.Predictor(checkpoint, TRAINED_ON), Image.open(scene)
+    predictor, picture = sunet.Predictor(checkpoint), Image.open(scene)
     small, large = predictor([picture, picture.resize((1024, 512), Image.BICUBIC)])
     classes = [
         r.panoptic.paint({s.id: s.category for s in r.segments}, 0, int) for r in (small, large)
