@@ -22,7 +22,7 @@ from sunet.structures.labels import LabelSpace
 from sunet.structures.runs import Runs
 
 HIT, FALSE, IGNORED = 1, 0, -1
-MOST_DRAWS = 200  # fewer than for other scores, as each draw traces every curve again
+MOST_DRAWS = 200  # Other scores get more, but here each draw traces every curve again.
 
 
 class Detection(NamedTuple):

@@ -9,7 +9,7 @@ import numpy as np
 
 Points = Sequence[tuple[int, float]]  # step, value
 
-MOST_POINTS = 200  # a longer curve is drawn as the means of this many stretches
+MOST_POINTS = 200  # A longer curve is drawn as the means of this many stretches.
 # A fall in PQ must exceed both of these to be told from the noise between validations.
 LEAST_FALL, LEAST_FALL_SHARE = 1.0, 0.04
 

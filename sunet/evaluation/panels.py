@@ -13,7 +13,7 @@ from sunet.utils.errors import InputError
 from sunet.visualization.overlay import draw_overlay
 
 SIDE_LIMITS = 640, 1280  # the longer side of a panel, in pixels
-ERROR_COLORS = {  # later ones are drawn over earlier ones
+ERROR_COLORS = {  # Later ones are drawn over earlier ones.
     "lost part of a match": (255, 200, 0),
     "spill of a match": (0, 210, 170),
     "missed segment": (230, 40, 40),
@@ -37,7 +37,7 @@ def draw_panels(
     size = _panel_size(truth.ids.shape)
     try:
         picture = cv2.resize(read_record_picture(record), size[::-1], interpolation=cv2.INTER_AREA)
-    except InputError:  # scoring needs no pictures, so they may be absent
+    except InputError:  # Scoring needs no pictures, so they may be absent.
         picture = np.full((*size, 3), 128, np.uint8)
     truth, prediction = truth.resized(size, labels), prediction.resized(size, labels)
     panels = {

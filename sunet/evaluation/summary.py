@@ -13,7 +13,7 @@ from sunet.structures.labels import UNLABELLED
 from sunet.structures.segments import Panoptic
 from sunet.utils.errors import name_some
 
-FEW_SEGMENTS = 10  # below this, one match more or less moves a class's PQ by about ten points
+FEW_SEGMENTS = 10  # With fewer, one match moves a class's PQ by about ten points or more.
 
 
 @dataclass

@@ -51,7 +51,7 @@ def predict_files(
         refuse_inputs_in(place, dataset.files() if dataset else {s.path for s in sources})
     folder.refuse_foreign_files()
 
-    comm.synchronize()  # all must have looked at the folder before it changes
+    comm.synchronize()  # All must have looked at the folder before it changes.
     with ExitStack() as held:
         _on_main_process(lambda: _start(folder, sources, held))
         job = held.enter_context(closing(Job(predictor.model, folder)))

@@ -156,7 +156,7 @@ class PredictionFolder:
                 if change or not self._is_current(entry, given):
                     yield entry
             elif not any(map(Path.exists, self._files_of(entry, with_listings=True))):
-                yield entry  # the user has cleared it away
+                yield entry  # The user has cleared it away.
             elif change:
                 raise InputError(
                     f"{self.path}: holds {entry['name']}, which was predicted {change}. Two "
@@ -211,7 +211,7 @@ class PredictionFolder:
 def _delete(file: Path) -> None:
     file.unlink(missing_ok=True)
     partial_name(file).unlink(missing_ok=True)
-    with suppress(OSError):  # other files are in it
+    with suppress(OSError):  # Other files may be in it.
         file.parent.rmdir()
 
 

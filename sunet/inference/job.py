@@ -26,8 +26,8 @@ from sunet.visualization.overlay import draw_overlay
 
 logger = logging.getLogger(__name__)
 
-LARGE_PIXELS = 25_000_000  # a larger picture is written before the next is read, to save memory
-LISTING_SHARE = 0.05  # of a run's time, at most, goes into keeping the listings up to date
+LARGE_PIXELS = 25_000_000  # A larger picture is written before the next is read, to save memory.
+LISTING_SHARE = 0.05  # At most this share of the time goes into rewriting the listings.
 
 Task = tuple[Source, Part]
 Prepared = tuple[Source, Part, np.ndarray, dict[str, Any]]  # with the picture and its sample
@@ -115,7 +115,7 @@ class Job:
         except InputError as error:
             if len(batch) == 1:
                 self._fail(batch[0][0], error)
-            else:  # one by one, so that only the picture at fault fails
+            else:  # They are tried one by one, so that only the picture at fault fails.
                 for prepared in batch:
                     self._segment([prepared])
             return
@@ -153,7 +153,7 @@ class Job:
         frames = VideoReader(source.path)
 
         def readable_frames() -> Iterator[Frame]:
-            with suppress(InputError):  # the damage has been reported
+            with suppress(InputError):  # The damage has been reported.
                 yield from frames
 
         with (

@@ -24,7 +24,7 @@ from sunet.structures.segments import Panoptic, Segment
 from sunet.utils.errors import InputError
 from sunet.visualization.overlay import draw_overlay
 
-NOTEBOOK_SIDE = 1600  # a notebook stores what it shows, so larger pictures are shrunk to this
+NOTEBOOK_SIDE = 1600  # A notebook stores what it shows, so larger pictures are shrunk to this.
 
 
 class Prediction:

@@ -106,7 +106,7 @@ def expand(text: str, out: Path | None = None) -> list[Path]:
     """The pictures and videos of a file, a folder or a glob, without earlier predictions' own."""
     path = Path(text).expanduser()
     if path.is_file() or not (path.exists() or glob.escape(text) != text):
-        return [path]  # if it is missing, that is reported in its turn
+        return [path]  # If it is missing, that is reported in its turn.
     matches = [path] if path.is_dir() else map(Path, sorted(glob.glob(str(path), recursive=True)))  # noqa: PTH207
     files, places = [], {out} if out else set()
     for match in matches:

@@ -5,7 +5,7 @@ import json
 from typing import Any
 
 DESCRIPTION = "Predicted by sunet"
-UNCHECKED = "model-labelled"  # labelme shows this flag as a tick box
+UNCHECKED = "model-labelled"  # labelme shows this flag as a tick box.
 
 
 def as_draft(content: dict[str, Any]) -> dict[str, Any]:
@@ -17,7 +17,7 @@ def is_draft(content: dict[str, Any]) -> bool:
     """Whether a labelme file is still the model's own: no shape has changed, nor has its flag."""
     try:
         return content["flags"][UNCHECKED] and content["sunet_draft"] == _digest(content["shapes"])
-    except (KeyError, TypeError, ValueError):  # the file is not as we wrote it
+    except (KeyError, TypeError, ValueError):  # The file is not as we wrote it.
         return False
 
 

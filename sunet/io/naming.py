@@ -54,5 +54,5 @@ def refuse_inputs_in(folder: Path, inputs: Collection[Path]) -> None:
 
 def without_private_path(name: str) -> str:
     """Of a path that leads out of the current folder, only its last part. Other text stays."""
-    path = PureWindowsPath(name)  # it knows both kinds of slash, and drives too
+    path = PureWindowsPath(name)  # It knows both kinds of slash, and drives too.
     return path.name if path.anchor or name.startswith("~") or ".." in path.parts else name

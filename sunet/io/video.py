@@ -85,7 +85,7 @@ def _decode(container: Any, faults: list[str]) -> Iterator[av.VideoFrame]:
     while True:
         packet, frames = None, []
         try:
-            with _logged_errors(faults):  # Matroska's reader tells of a cut file in no other way
+            with _logged_errors(faults):  # Only the log tells of a cut Matroska file.
                 packet = next(packets, None)
             if packet is None:
                 return

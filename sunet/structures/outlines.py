@@ -10,7 +10,7 @@ import numpy as np
 # within these limits in pixels. That costs a few percent of IoU.
 TOLERANCE_SHARE = 0.15
 TOLERANCE_LIMITS = 0.9, 4.0
-SPECK_SHARE = 0.002  # simplifying drops pieces and holes that are under this share of the mask
+SPECK_SHARE = 0.002  # Simplifying drops pieces and holes under this share of the mask.
 
 
 def trace_polygons(

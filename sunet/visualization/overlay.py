@@ -17,9 +17,9 @@ from sunet.structures.segments import BACKGROUND, Panoptic, Segment
 
 OPACITY = 0.55
 BACKGROUND_COLOR = (128, 128, 128)
-BAND_PIXELS = 4_000_000  # a larger picture is drawn in bands, which need little memory
+BAND_PIXELS = 4_000_000  # A larger picture is drawn in bands, which need little memory.
 FONT_SIZES = 10, 48
-SMALL_IN_TAGS = 3  # an object is small if this many names like its own would cover it
+SMALL_IN_TAGS = 3  # A segment is small if this many copies of its name would cover it.
 
 
 def draw_overlay(picture: np.ndarray, panoptic: Panoptic, labels: LabelSpace) -> np.ndarray:
@@ -78,7 +78,7 @@ def _write_names(canvas: np.ndarray, panoptic: Panoptic) -> None:
     """Name the segments, things first, wherever that hides no small object and no other name."""
     height, width = panoptic.ids.shape
     size = int(np.clip(round((height * width) ** 0.5 / 65), *FONT_SIZES))
-    step = size // 4  # places are sought on a grid of cells of this side
+    step = size // 4  # Places are sought on a grid of cells of this side.
     coarse = panoptic.ids[::step, ::step]
     depth = cv2.distanceTransform(np.pad(1 - _edges(coarse), 1), cv2.DIST_L2, 3)[1:-1, 1:-1]
     taken = np.zeros(coarse.shape, dtype=bool)
@@ -91,7 +91,9 @@ def _write_names(canvas: np.ndarray, panoptic: Panoptic) -> None:
         x0, y0, x1, y1 = segment.box
         if segment.id in small:
             gap = step + tag_height // 2 + 1
-            yield from (((x0 + x1) // 2, y) for y in (y0 - gap, y1 + gap))
+            for edge, y in ((y0, y0 - gap), (y1 - 1, y1 + gap)):
+                columns = np.flatnonzero(panoptic.ids[edge, x0:x1] == segment.id)
+                yield x0 + columns[len(columns) // 2], y
             return
         box = cells(*segment.box)
         free = np.where((coarse[box] == segment.id) & ~taken[box], depth[box], -1)

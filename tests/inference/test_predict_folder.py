@@ -136,8 +136,8 @@ def predict_until_killed(inputs, out, moment, number):
         job.LISTING_SHARE = 1
         predict(inputs, out)
 
-    (process := fork.Process(target=child)).start()
-    process.join()
+    (process := fork.Process(target=child, daemon=True)).start()
+    process.join(60)
     assert process.exitcode in (0, 143, -signal.SIGKILL)
     return process.exitcode != 0
 

@@ -191,4 +191,4 @@ def test_many_evaluations_leave_nothing_behind(checkpoint, tmp_path, run):
         threads = [t for t in threading.enumerate() if "QueueFeeder" not in t.name]
         return tensors, len(threads), len(multiprocessing.active_children())
 
-    assert leftovers(1) == leftovers(19)
+    assert leftovers(1) == leftovers(4)

@@ -32,14 +32,14 @@ class CocoWriter(Writer):
         if not all(isinstance(image["id"], int) for image in images.values()):
             for id, image in enumerate(images.values(), 1):
                 image["id"] = id
-        shift = int(0 in self.labels.by_id)  # to Datumaro, category 0 means "no label"
+        shift = int(0 in self.labels.by_id)  # To Datumaro, category 0 means "no label".
         categories = [{**c, "id": c["id"] + shift} for c in self.labels.to_json()]
         annotations = (
             segment
             | {"image_id": image["id"], "category_id": segment["category_id"] + shift}
             | {"segmentation": {"size": [image["height"], image["width"]], "counts": mask}}
             for entry in entries()
-            if (image := images.get(entry["name"], {}))  # others were finished in the meantime
+            if (image := images.get(entry["name"], {}))  # Others were finished in the meantime.
             for segment, mask in zip(entry["segments"], entry["masks"])
         )
         yield f'{self.opening}, "model": {json.dumps(self.model)}}}, "annotations": '

@@ -20,7 +20,7 @@ class TableWriter(Writer):
         for entry in entries():
             rows = [self._row(segment) for segment in entry["segments"]] or [{}]
             image, text = entry["image"], io.StringIO()
-            own_file = image["file_name"].startswith(entry["name"])  # frames and pages have none
+            own_file = image["file_name"].startswith(entry["name"])  # Frames and pages have none.
             picture = {
                 "picture": _as_text(image["file_name"] if own_file else entry["name"]),
                 "confidence": _rounded(image["confidence"]),
