@@ -20,6 +20,7 @@ from sunet.layers.pixel_relation import PixelRelationBlock
 from sunet.modeling.backbones.pb_resnet import add_context_blocks
 from sunet.modeling.fusion import FUSION_REGISTRY
 from sunet.modeling.necks.convectional import ConvectionalNetwork
+from sunet.ops.optimize import optimize
 from sunet.utils.errors import InputError
 
 __version__ = "0.2.0"
@@ -42,6 +43,7 @@ __all__ = [
     "get_config",
     "load_pretrained",
     "modeling",
+    "optimize",
     "predict",
     "score",
     "train",

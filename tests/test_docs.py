@@ -13,7 +13,9 @@ from tests.support import ROOT, TINY, flags, pairs, write_panoptic
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 # Set-up is what CI itself runs; the demo and several processes have tests of their own.
-TESTED_ELSEWHERE = re.compile(r"^(make|pip|conda|export|torchrun|python -m)|--num-gpus|sunet demo")
+TESTED_ELSEWHERE = re.compile(
+    r"^(make|pip|conda|export|torchrun|python -m)|--num-gpus|sunet demo| coco "
+)
 
 
 def blocks(page, language):
@@ -46,7 +48,8 @@ def test_commands_and_snippets(page, checkpoint, scenes, scene, tmp_path, monkey
             data = {"DATASETS.TRAIN": scenes, "DATASETS.TEST": scenes, "SOLVER.MAX_ITER": 1}
             result = run(*words[1:], *pairs(TINY | data), entry=train_net)
         else:
-            result = run(*words, *(["--steps", 1, *flags(TINY)] if words[0] == "train" else []))
+            tiny = [] if "--from" in words else flags(TINY)
+            result = run(*words, *(["--steps", 1, *tiny] if words[0] == "train" else []))
         assert result.out
     for snippet in blocks(page, "python"):
         exec(snippet, dict(names))
