@@ -8,17 +8,18 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import commands, inference, labels, training
+from benchmarks import commands, growth, inference, labels, recipes, training
 from benchmarks.harness import Setup
 from sunet.utils.devices import choose_precision, default_device
 from sunet.utils.system import core_count
 
 BENCHMARKS = {
+    "recipes": recipes.run,
     "inference": inference.run,
     "fusion": inference.run_fusion,
     "training": training.run,
     "commands": commands.run,
-    "scaling": commands.run_scaling,
+    "growth": growth.run,
     "score": labels.run_score,
     "open": labels.run_open,
 }
@@ -31,9 +32,8 @@ def main() -> None:
     parser.add_argument(
         "--data", type=Path, default=data, required=not data, help="has kitti/, coco/"
     )
-    parser.add_argument(
-        "--checkpoint", type=Path, help="trained on KITTI, for `commands` and `scaling`"
-    )
+    summary = "runs on KITTI, for `recipes`; `commands` and `growth` take the first"
+    parser.add_argument("--checkpoints", type=Path, nargs="+", default=[], help=summary)
     parser.add_argument(
         "--repeats", type=int, default=3, help="timed calls, of which the median counts"
     )
@@ -47,10 +47,13 @@ def main() -> None:
     )
     with tempfile.TemporaryDirectory() as scratch:
         setup = Setup(
-            args.data.resolve(), Path(scratch), args.checkpoint, args.repeats, tuple(args.only)
+            args.data.resolve(), Path(scratch), args.checkpoints, args.repeats, tuple(args.only)
         )
         for name in args.names or BENCHMARKS:
-            BENCHMARKS[name](setup)
+            if args.checkpoints or name not in ("recipes", "commands", "growth"):
+                BENCHMARKS[name](setup)
+            else:
+                print(f"\n`{name}` needs --checkpoints")
 
 
 if __name__ == "__main__":

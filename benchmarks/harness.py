@@ -23,7 +23,7 @@ from sunet.utils.devices import PRECISIONS, default_device
 class Setup:
     data: Path
     scratch: Path
-    checkpoint: Path | None
+    checkpoints: list[Path]
     repeats: int
     only: tuple[str, ...]
 

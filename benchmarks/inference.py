@@ -27,18 +27,20 @@ from benchmarks.harness import (
     seconds,
     show,
 )
-from benchmarks.load import STUFF, Imposed, Load
+from benchmarks.load import STUFF, THINGS, Imposed, Load
 from benchmarks.peer import peer_config, prepare_peer
 from sunet.checkpoint.loading import warm_start
-from sunet.checkpoint.weights import describe_model, read_weights
+from sunet.checkpoint.stored import Description
+from sunet.checkpoint.weights import read_weights
 from sunet.modeling.fusion import FUSION_REGISTRY
 from sunet.modeling.semantic_logits import SemanticLogits
+from sunet.structures.numbering import Numbering
 from sunet.structures.standard_labels import CITYSCAPES
 from sunet.utils.devices import default_device
 from sunet.utils.system import keep_freed_memory
 
-SIZES = [(1024, 2048), (800, 1216), (375, 1242), (600, 777)]  # nothing was tuned on the last
-COUNTS = [20, 100]
+SIZES = [(1024, 2048), (375, 1242), (600, 777)]  # nothing was tuned on the last
+COUNTS = [100]
 SUNET, EFFICIENTPS = "sunet_R50_cityscapes", "efficientps_B1_rvc"
 OURS: dict[str, tuple[str, list[Any], bool]] = {  # config, overrides, reuse_memory
     "SUNet": (SUNET, [], True),
@@ -84,7 +86,7 @@ def run(setup: Setup) -> None:
 
 def _time_side(side: str, setup: Setup) -> dict[tuple, dict[str, float]]:
     predict, model, precision = (
-        _ours(side, setup.scratch) if side in OURS else _peer(side == "tuned peer")
+        _ours(side, setup.scratch) if side in OURS else peer_predictor(side == "tuned peer")
     )
     imposed, stages = Imposed(model), _time_stages(model)
     results: dict[tuple, dict[str, float]] = {}
@@ -117,6 +119,8 @@ def _ours(side: str, scratch: Path) -> tuple[Callable, Any, str]:
     cfg = sunet.get_config(
         config,
         [
+            "SUNET.MORE_OBJECTS",
+            "never",
             "INPUT.MIN_SIZE_TEST",
             0,
             "MODEL.ROI_HEADS.NUM_CLASSES",
@@ -131,12 +135,14 @@ def _ours(side: str, scratch: Path) -> tuple[Callable, Any, str]:
         for name, parameter in model.named_parameters():
             if name.endswith("offset.bias"):  # so that taps move, as trained ones do
                 torch.nn.init.normal_(parameter, std=2)
-        torch.save(describe_model(cfg, CITYSCAPES) | {"model": model.state_dict()}, checkpoint)
+        torch.save(
+            Description(cfg, CITYSCAPES).to_json() | {"model": model.state_dict()}, checkpoint
+        )
     predictor = sunet.Predictor(checkpoint, overrides, reuse_memory=reuse_memory)
-    return predictor, predictor.model.network.model, predictor.model.network.precision
+    return predictor, predictor.model.network, predictor.model.network.precision
 
 
-def _peer(tuned: bool) -> tuple[Callable, Any, str]:
+def peer_predictor(tuned: bool) -> tuple[Callable, Any, str]:
     cfg = peer_config()
     cfg.INPUT.MIN_SIZE_TEST = 0
     predictor = DefaultPredictor(cfg)
@@ -149,16 +155,16 @@ def _time_stages(model: Any) -> dict[str, float]:
     stages: dict[str, float] = defaultdict(float)
 
     def timed(name: str, method: Callable) -> Callable:
-        def call(*arguments: Any) -> Any:
-            start, result = now(), method(*arguments)
+        def call(*arguments: Any, **keywords: Any) -> Any:
+            start, result = now(), method(*arguments, **keywords)
             stages[name] += now() - start
             return result
 
         return call
 
-    heads, compiled = model.roi_heads, model.backbone._compiled_call_impl
+    heads = model.roi_heads
     for name, module, method in [
-        ("backbone, neck", model.backbone, "_compiled_call_impl" if compiled else "forward"),
+        ("backbone, neck", model.backbone, "forward"),
         ("semantic", model.sem_seg_head, "layers"),
         ("RPN", model.proposal_generator, "forward"),
         ("RoIAlign", heads.box_pooler, "forward"),
@@ -200,7 +206,7 @@ def _time_fusion(rule: str, setup: Setup) -> tuple[float, float, float]:
         things = Instances(size, pred_boxes=Boxes(boxes), scores=scores, pred_classes=load.classes)
         if fusion:
             things.mask_logits = masks
-            fusion(SemanticLogits(logits[0], 4, size, STUFF), things, size)
+            fusion(SemanticLogits(logits[0], 4, size, Numbering(STUFF, THINGS)), things, size)
         else:
             things.pred_masks = masks.sigmoid()[:, None]
             labels = F.interpolate(logits, scale_factor=4, mode="bilinear")[0].argmax(dim=0)

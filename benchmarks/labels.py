@@ -26,7 +26,6 @@ SCORERS = {
 from cityscapesscripts.evaluation.evalPanopticSemanticLabeling import evaluatePanoptic
 print(100 * evaluatePanoptic(t, t[:-5], p, p[:-5], p + ".results")["All"]["pq"])""",
     "sunet score": """
-sys.argv[0] = "sunet"  # as the command starts
 from sunet.cli import main
 import contextlib, io
 with contextlib.redirect_stdout(io.StringIO()) as out:

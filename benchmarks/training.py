@@ -30,10 +30,17 @@ from sunet.engine.trainer import Trainer
 from sunet.utils.devices import choose_precision
 from sunet.utils.system import keep_freed_memory
 
-CONFIGS: dict[str, dict[str, dict[str, int]]] = {
-    "sunet_R50_finetune": {"": {}, " at the peer's widths": USUAL_WIDTHS},
-    "sunet_R50_cityscapes": {"": {}},
-}
+# The peer is timed once for each group, with as many RoIs as the group's configs take.
+GROUPS = [
+    {
+        "sunet_finetune": {},
+        "sunet_finetune_fast": {},
+        "sunet_finetune_large": {},
+        "sunet_R50_finetune": {},
+        "sunet_R50_finetune at the peer's widths": USUAL_WIDTHS,
+    },
+    {"sunet_R50_cityscapes": {}},
+]
 SAME_INPUT = {
     "INPUT.MIN_SIZE_TRAIN": (352, 560),
     "INPUT.MIN_SIZE_TRAIN_SAMPLING": "range",
@@ -44,19 +51,21 @@ SAME_INPUT = {
     "DATALOADER.NUM_WORKERS": 0,
     "DATALOADER.FILTER_EMPTY_ANNOTATIONS": False,
     "DATASETS.TEST": (),
+    "SUNET.FIT_IMAGES": 0,
     "SEED": 0,
 }
 
 
 def run(setup: Setup) -> None:
     rows = []
-    for config, variants in CONFIGS.items():
+    for variants in GROUPS:
+        config = next(iter(variants))
         rois = sunet.get_config(config).MODEL.ROI_HEADS.BATCH_SIZE_PER_IMAGE
         peer, tuned = (isolated(_time_step, s, config, {}, setup) for s in ("peer", "tuned peer"))
         for name, changes in variants.items():
-            own, peak, floor = isolated(_time_step, "ours", config, changes, setup)
+            own, peak, floor = isolated(_time_step, "ours", name.split()[0], changes, setup)
             rows.append(
-                {"": config + name, "RoIs": rois}
+                {"": name, "RoIs": rois}
                 | {"peer": f"{peer[0]:.2f}", "tuned peer": f"{tuned[0]:.2f}"}
                 | {"ours": f"{own:.2f} ({peer[0] / own:.1f}×, {tuned[0] / own:.1f}×)"}
                 | {"our floor": f"{floor:.2f}", "peak MB: peer, ours": f"{peer[1]:.0f}, {peak:.0f}"}
@@ -78,11 +87,9 @@ def _time_step(
     )
     cfg = sunet.get_config(config, as_overrides(settings))
     seed_all_rng(0)
-    step = (
-        _our_step(cfg) if side == "ours" else _peer_step(cfg, side == "tuned peer", setup.scratch)
-    )
+    step = our_step(cfg) if side == "ours" else _peer_step(cfg, side == "tuned peer", setup.scratch)
     with EventStorage():
-        times = [seconds(step) for _ in range(5 + 6 * setup.repeats)]
+        times = [seconds(step) for _ in range(5 + 4 * setup.repeats)]
         peak = peak_megabytes()
         with FlopCounterMode(display=False) as counter:
             step()
@@ -92,7 +99,7 @@ def _time_step(
     return statistics.median(times[5:]), peak, floor
 
 
-def _our_step(cfg: Any) -> Callable[[], None]:
+def our_step(cfg: Any) -> Callable[[], None]:
     keep_freed_memory()
     trainer = Trainer(plan_run(cfg))
 
