@@ -53,7 +53,10 @@ class SemanticLogits:
     def probabilities(self) -> Tensor:
         """(C, rows, columns) softmax of X, without the padding."""
         rows, columns = ((side + self.stride - 1) // self.stride for side in self.size)
-        return self.values[:, :rows, :columns].softmax(dim=0)
+        values = self.values[:, :rows, :columns]
+        # Written out, as a softmax along the first axis is several times slower in ONNX Runtime.
+        powers = (values - values.amax(dim=0)).exp()
+        return powers / powers.sum(dim=0)
 
     def labels_at(self, size: Size) -> Tensor:
         """(*size) int32 argmax of `dense(size)`, a channel at a time."""

@@ -35,7 +35,7 @@ def deform_conv3x3(x: Tensor, offsets: Tensor, weight: Tensor, bias: Tensor) -> 
     batch, channels, height, width = x.shape
     # A border of zeros, one wide before and two after, stands for everything outside the map.
     table = F.pad(x.permute(0, 2, 3, 1), (0, 0, 1, 2, 1, 2)).flatten(0, 2)
-    rows, weights = _bilinear_neighbours(offsets)
+    rows, weights = bilinear_neighbours(offsets)
     kernel = weight.permute(0, 2, 3, 1).flatten(1).to(x.dtype)  # (D, 9·C)
     bias = bias.to(x.dtype)
     # Each tile's gradient would be as large as the table, so training takes all pixels at once.
@@ -47,7 +47,7 @@ def deform_conv3x3(x: Tensor, offsets: Tensor, weight: Tensor, bias: Tensor) -> 
     return torch.cat(outputs).view(batch, height, width, -1).permute(0, 3, 1, 2)
 
 
-def _bilinear_neighbours(offsets: Tensor) -> tuple[Tensor, Tensor]:
+def bilinear_neighbours(offsets: Tensor) -> tuple[Tensor, Tensor]:
     """(B, 18, H, W) offsets -> rows of the padded table and their weights, each (B·H·W·9, 4)."""
     batch, _, height, width = offsets.shape
     offsets = offsets.permute(0, 2, 3, 1).nan_to_num()

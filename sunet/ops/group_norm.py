@@ -14,4 +14,6 @@ class RepeatableGroupNorm(nn.GroupNorm):
     def forward(self, x: Tensor) -> Tensor:
         if not x.is_cpu:
             return super().forward(x)
-        return super().forward(x.contiguous()).contiguous(memory_format=torch.channels_last)
+        # Unlike `F.group_norm`, this also takes the single cell of a tiny picture's coarsest level.
+        y = torch.group_norm(x.contiguous(), self.num_groups, self.weight, self.bias, self.eps)
+        return y.contiguous(memory_format=torch.channels_last)

@@ -26,32 +26,44 @@ class GatherROIAlign(ROIAlign):
         if not len(rois):
             return features.new_zeros(0, channels, bins_y, bins_x)
         table = features.permute(0, 2, 3, 1).reshape(-1, channels)
-        boxes = rois[:, 1:] * self.spatial_scale - (0.5 if self.aligned else 0)
-        sizes = (boxes[:, 2:] - boxes[:, :2]).clamp(min=0 if self.aligned else 1)
-        ys, y_weights = self._axis(boxes[:, 1], sizes[:, 1], bins_y, height)
-        xs, x_weights = self._axis(boxes[:, 0], sizes[:, 0], bins_x, width)
-
-        ys = (ys + rois[:, 0].int().view(-1, 1, 1) * height) * width
-        rows = ys[:, :, None, :, None] + xs[:, None, :, None, :]
-        weights = y_weights[:, :, None, :, None] * x_weights[:, None, :, None, :]
-        per_bin = (len(rois) * bins_y * bins_x, -1)
-        pooled = weighted_gather(table, rows.view(per_bin), weights.view(per_bin))
+        shape = rois.new_tensor([height, width]).int().expand(len(rois), 2)
+        first_rows = rois[:, 0].int() * (height * width)
+        rows, weights = self.samples(rois[:, 1:] * self.spatial_scale, shape, first_rows)
+        pooled = weighted_gather(table, rows, weights)
         return pooled.view(-1, bins_y, bins_x, channels).permute(0, 3, 1, 2)
 
-    def _axis(self, start: Tensor, size: Tensor, bins: int, limit: int) -> tuple[Tensor, Tensor]:
+    def samples(self, boxes: Tensor, shapes: Tensor, first_rows: Tensor) -> tuple[Tensor, Tensor]:
+        """The J rows of the table that each bin averages, and their weights: (R·bins, J) each.
+
+        Args:
+            boxes: (R, 4) in cells of their maps.
+            shapes, first_rows: (R, 2) height and width of those maps, and (R,) where they begin.
+        """
+        (bins_y, bins_x), boxes = self.output_size, boxes - (0.5 if self.aligned else 0)
+        sizes = (boxes[:, 2:] - boxes[:, :2]).clamp(min=0 if self.aligned else 1)
+        height, width = shapes[:, 0, None, None], shapes[:, 1, None, None]
+        ys, y_weights = self._axis(boxes[:, 1], sizes[:, 1], bins_y, height)
+        xs, x_weights = self._axis(boxes[:, 0], sizes[:, 0], bins_x, width)
+        ys = ys * width + first_rows[:, None, None]
+        rows = ys[:, :, None, :, None] + xs[:, None, :, None, :]
+        weights = y_weights[:, :, None, :, None] * x_weights[:, None, :, None, :]
+        per_bin = int(ys.shape[2]) * int(xs.shape[2])
+        return rows.view(-1, per_bin), weights.view(-1, per_bin)
+
+    def _axis(self, start: Tensor, size: Tensor, bins: int, limit: Tensor) -> tuple[Tensor, Tensor]:
         """Along one axis, the J pixels that each bin averages and their weights: (R, bins, J)."""
         bin_size = (size / bins).view(-1, 1, 1)
         if self.sampling_ratio > 0:
             samples = torch.full_like(bin_size, self.sampling_ratio)
         else:
             samples = bin_size.ceil()
-        sample = torch.arange(max(int(samples.max()), 1))
+        sample = torch.arange(max(self.sampling_ratio or int(samples.max()), 1))
         position = torch.arange(bins)[:, None] + (sample + 0.5) / samples.clamp(min=1)
         position = start.view(-1, 1, 1) + position * bin_size
         counted = (sample < samples) & (position >= -1) & (position <= limit)
         share = counted / samples.clamp(min=1)
 
-        position = position.clamp(0, limit - 1)
+        position = position.clamp(min=0).minimum((limit - 1).float())
         low = position.int()
         fraction = position - low
         pixels = torch.cat([low, low + 1], dim=2)
@@ -62,7 +74,7 @@ class GatherROIAlign(ROIAlign):
             slots = (pixels - first).clamp(max=span - 1).long()
             weights = weights.new_zeros(*low.shape[:2], span).scatter_add_(2, slots, weights)
             pixels = first + torch.arange(span, dtype=torch.int32)
-        return pixels.clamp(max=limit - 1), weights
+        return pixels.minimum(limit - 1), weights
 
 
 class ChannelsLastPooler(ROIPooler):

@@ -41,6 +41,16 @@ def corners(bounds: Tensor) -> tuple[int, int, int, int]:
     return int(bounds[0]), int(bounds[1]), int(bounds[2]), int(bounds[3])
 
 
+def put(canvas: Tensor, values: Tensor, bounds: Tensor) -> Tensor:
+    """The (H, W) canvas with these values within `bounds`. The canvas itself may be changed."""
+    x0, y0, x1, y1 = corners(bounds)
+    if torch.jit.is_scripting():  # ONNX writes whole rows at once, but a window pixel by pixel.
+        canvas[y0:y1] = torch.cat([canvas[y0:y1, :x0], values, canvas[y0:y1, x1:]], dim=1)
+    else:
+        canvas[y0:y1, x0:x1] = values
+    return canvas
+
+
 def paste(mask: Tensor, box: Tensor, bounds: Tensor, fade: bool) -> Tensor:
     """An (M, M) mask resized bilinearly to its box -> its (h, w) values within `bounds`.
 

@@ -23,7 +23,8 @@ from sunet.inference.backends.onnx_graph import (
     checksum,
     cut,
     import_onnx_package,
-    pyramid_names,
+    open_session,
+    other_inputs,
 )
 from sunet.modeling.build import build_fusion
 from sunet.modeling.evidence import Evidence, without_things
@@ -32,6 +33,7 @@ from sunet.modeling.semantic_logits import SemanticLogits
 from sunet.structures.numbering import Numbering
 from sunet.utils.errors import InputError
 
+DETECTIONS = ("boxes", "classes")
 # The keys that shaped the graph, and those among them that still apply after it.
 IN_THE_GRAPH = (
     *("MODEL.", "INPUT.FORMAT", "SUNET.PRECISION", "SUNET.COMPILE", "SUNET.MERGED_THINGS"),
@@ -76,17 +78,23 @@ class OnnxNetwork:
             self.fusion.load_state_dict(safetensors.torch.load(base64.b64decode(learned)))
         self._stride: int = content["semantic_stride"]
 
-        session = partial(_session, device=cfg.MODEL.DEVICE, chosen="MODEL.DEVICE" in overrides)
-        outputs, self._pyramid = ["semantic_logits"], pyramid_names(cfg)
-        if labels.things:
-            outputs += [*CANDIDATES, *self._pyramid]
-            self._mask_head = session(
-                cut(model, ["boxes", "classes", *self._pyramid], ["mask_logits"])
-            )
         self._can_grow = any(tensor.name == MORE for tensor in model.graph.initializer)
-        self._trunk = session(cut(model, ["image", *[MORE] * self._can_grow], outputs))
+        device, outputs = cfg.MODEL.DEVICE, ["semantic_logits"]
+        if labels.things:
+            self._features = other_inputs(model.graph, DETECTIONS, "mask_logits")
+            outputs += [*CANDIDATES, *self._features]
+        self._trunk = open_session(cut(model, ["image", *[MORE] * self._can_grow], outputs), device)
+        if labels.things:
+            features = [_described(onnx, output) for output in self._trunk.get_outputs()[3:]]
+            head = cut(model, [*DETECTIONS, *self._features], ["mask_logits"], features)
+            self._mask_head = open_session(head, device)
         provider = self._trunk.get_providers()[0].removesuffix("ExecutionProvider")
         self.device = f"ONNX Runtime ({provider})"
+        if provider == "CPU" and overrides.get("MODEL.DEVICE", "cpu") != "cpu":
+            raise InputError(
+                f"MODEL.DEVICE is {device!r}, which this ONNX Runtime cannot use. For CUDA, "
+                "install onnxruntime-gpu in its place"
+            )
 
     def observe(self, images: list[Tensor], more: bool = False) -> list[Evidence]:
         """As `PanopticRCNN.observe`, but one image after another."""
@@ -100,16 +108,24 @@ class OnnxNetwork:
                 found.append(without_things(semantic))
                 continue
             boxes, class_logits = map(torch.from_numpy, rest[:2])
-            masks = partial(self._mask_logits, dict(zip(self._pyramid, rest[2:])))
+            masks = partial(self._mask_logits, dict(zip(self._features, rest[2:])))
             found.append(Evidence(semantic, boxes, class_logits, masks))
         return found
 
-    def _mask_logits(self, pyramid: dict[str, np.ndarray], boxes: Boxes, classes: Tensor) -> Tensor:
+    def _mask_logits(
+        self, features: dict[str, np.ndarray], boxes: Boxes, classes: Tensor
+    ) -> Tensor:
         logits = []
         for some, own in zip(boxes.tensor.split(MASK_CHUNK), classes.split(MASK_CHUNK)):
             inputs = {"boxes": some.contiguous().numpy(), "classes": own.contiguous().numpy()}
-            logits.append(torch.from_numpy(self._mask_head.run(None, inputs | pyramid)[0]))
+            logits.append(torch.from_numpy(self._mask_head.run(None, inputs | features)[0]))
         return torch.cat(logits)
+
+
+def _described(onnx: Any, output: Any) -> Any:
+    """A session's output as a graph's input. Its type is a text such as "tensor(float)"."""
+    kind = onnx.TensorProto.DataType.Value(output.type.removeprefix("tensor(")[:-1].upper())
+    return onnx.helper.make_tensor_value_info(output.name, kind, None)
 
 
 def _override(cfg: CfgNode, overrides: dict[str, Any], path: Path) -> None:
@@ -120,23 +136,3 @@ def _override(cfg: CfgNode, overrides: dict[str, Any], path: Path) -> None:
         fixed = key.startswith(IN_THE_GRAPH) and not key.startswith(AFTER_THE_GRAPH)
         if fixed and key in overrides and value != stored.get(key):
             raise InputError(f"{path}: {key} is fixed in the graph. Set it when you export")
-
-
-def _session(model: Any, device: str, chosen: bool) -> Any:
-    """`chosen` says that the user named the device, so that the CPU may not stand in for it."""
-    runtime = import_onnx_package("onnxruntime")
-    options = runtime.SessionOptions()
-    options.intra_op_num_threads = torch.get_num_threads()
-    options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # Torch runs next.
-    options.log_severity_level = 3
-    providers: list[Any] = ["CPUExecutionProvider"]
-    if device.startswith("cuda") and "CUDAExecutionProvider" in runtime.get_available_providers():
-        index = torch.device(device).index
-        own = torch.cuda.current_device() if index is None and torch.cuda.is_available() else index
-        providers.insert(0, ("CUDAExecutionProvider", {"device_id": own or 0}))
-    elif device != "cpu" and chosen:
-        raise InputError(
-            f"MODEL.DEVICE is {device!r}, but this ONNX Runtime has only the CPU. "
-            "Install onnxruntime-gpu in its place"
-        )
-    return runtime.InferenceSession(model.SerializeToString(), options, providers)

@@ -17,7 +17,7 @@ from torch import Tensor
 from sunet.modeling.fusion.base import FUSION_REGISTRY, Fusion
 from sunet.modeling.label_maps import resize_labels
 from sunet.modeling.semantic_logits import SemanticLogits, upsampled_window
-from sunet.structures.box_masks import Size, corners, on_host, paste, pixel_bounds
+from sunet.structures.box_masks import Size, corners, on_host, paste, pixel_bounds, put
 
 
 @FUSION_REGISTRY.register()
@@ -75,6 +75,8 @@ def _compete(
         a = paste(masks[n], boxes[n], bounds[n], True)
         b = upsampled_window(logits[int(channels[n])], stride, bounds[n]) * inner.float()
         fused, rival = (a.sigmoid() + b.sigmoid()) * (a + b), best[y0:y1, x0:x1]
-        owners[y0:y1, x0:x1] = torch.where(fused > rival, objects[n], owners[y0:y1, x0:x1])
-        best[y0:y1, x0:x1] = torch.maximum(fused, rival)
+        owners = put(
+            owners, torch.where(fused > rival, objects[n], owners[y0:y1, x0:x1]), bounds[n]
+        )
+        best = put(best, torch.maximum(fused, rival), bounds[n])
     return owners

@@ -18,7 +18,7 @@ from sunet.modeling.detections import detect
 from sunet.modeling.fusion.segments import Segments, number_segments
 from sunet.modeling.label_maps import resize_labels
 from sunet.modeling.semantic_logits import SemanticLogits
-from sunet.structures.box_masks import Size, corners, on_host, paste, pixel_bounds
+from sunet.structures.box_masks import Size, corners, on_host, paste, pixel_bounds, put
 from sunet.structures.numbering import Numbering
 from sunet.structures.segments import MAX_SEGMENTS
 
@@ -157,6 +157,6 @@ def _prune(
         mask, region = paste(masks[n], boxes[n], bounds[n], fade) > level, taken[y0:y1, x0:x1]
         covered = (mask & (region == groups[n])).float().sum()
         kept = covered / mask.float().sum() <= threshold  # An empty mask's 0/0 fails too.
-        taken[y0:y1, x0:x1] = torch.where(mask & kept, groups[n], region)
+        taken = put(taken, torch.where(mask & kept, groups[n], region), bounds[n])
         keep[n] = kept.to(torch.int32)
     return keep

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from sunet.modeling.fusion.base import FUSION_REGISTRY, Fusion
 from sunet.modeling.semantic_logits import SemanticLogits
-from sunet.structures.box_masks import Size, corners, on_host, paste, pixel_bounds
+from sunet.structures.box_masks import Size, corners, on_host, paste, pixel_bounds, put
 
 
 @FUSION_REGISTRY.register()
@@ -36,5 +36,5 @@ def _paint(owners: Tensor, objects: Tensor, masks: Tensor, boxes: Tensor, bounds
         n = masks.size(0) - 1 - step
         x0, y0, x1, y1 = corners(bounds[n])
         mask = paste(masks[n], boxes[n], bounds[n], True) > 0.5
-        owners[y0:y1, x0:x1] = torch.where(mask, objects[n], owners[y0:y1, x0:x1])
+        owners = put(owners, torch.where(mask, objects[n], owners[y0:y1, x0:x1]), bounds[n])
     return owners

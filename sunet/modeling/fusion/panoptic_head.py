@@ -29,6 +29,7 @@ from sunet.structures.box_masks import (
     paste,
     pixel_bounds,
     pixel_windows,
+    put,
 )
 from sunet.structures.masks import object_map
 from sunet.structures.numbering import Numbering
@@ -185,9 +186,11 @@ def _compete(
         class_logit = upsampled_window(logits[int(channels[n])], stride, bounds[n])
         logit = paste(masks[n], boxes[n], bounds[n], False) + class_logit
         rival = best[y0:y1, x0:x1]
-        owners[y0:y1, x0:x1] = torch.where(logit > rival, objects[n], owners[y0:y1, x0:x1])
-        best[y0:y1, x0:x1] = torch.maximum(logit, rival)
-        explained[y0:y1, x0:x1] = torch.maximum(class_logit, explained[y0:y1, x0:x1])
+        owners = put(
+            owners, torch.where(logit > rival, objects[n], owners[y0:y1, x0:x1]), bounds[n]
+        )
+        best = put(best, torch.maximum(logit, rival), bounds[n])
+        explained = put(explained, torch.maximum(class_logit, explained[y0:y1, x0:x1]), bounds[n])
     return best, owners, explained
 
 

@@ -1,0 +1,1 @@
+"""Models in 8 bits: modules that suit them -> a plan -> calibration -> the rewritten graph."""
