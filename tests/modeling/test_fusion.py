@@ -252,7 +252,9 @@ def test_expected_ious(thing_channels):
         p[S + k % thing_channels][cells == 1 + S + i].mean()
         for i, k in enumerate(things.pred_classes)
     ]
-    means, ours = semantic_support(owners, CLASSES.owner_classes(things.pred_classes), semantic)
+    means, ours = semantic_support(
+        owners, CLASSES.owner_classes(things.pred_classes), semantic, (60, 84)
+    )
     assert_close(means[1], p[0][cells == 1].mean())
     assert_close(ours[1:], torch.stack(stuff + instances))
 

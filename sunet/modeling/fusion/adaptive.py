@@ -15,7 +15,6 @@ from detectron2.structures import Instances
 from torch import Tensor
 
 from sunet.modeling.fusion.base import FUSION_REGISTRY, Fusion
-from sunet.modeling.label_maps import resize_labels
 from sunet.modeling.semantic_logits import SemanticLogits, upsampled_window
 from sunet.structures.box_masks import Size, corners, on_host, paste, pixel_bounds, put
 
@@ -37,7 +36,7 @@ class AdaptiveFusion(Fusion):
         numbering = semantic.numbering
         kept = self.prune(things.mask_logits, things.pred_boxes.tensor, semantic.size, fade=True)
         boxes = things.pred_boxes.tensor[kept]
-        owners = _compete(
+        return _compete(
             semantic.best_stuff[0].clone(),
             numbering.stuff_owners(semantic.labels),
             (numbering.first_object + kept).int(),
@@ -48,7 +47,6 @@ class AdaptiveFusion(Fusion):
             on_host(numbering.thing_channels(things.pred_classes[kept])),
             semantic.stride,
         )
-        return resize_labels(owners, size)
 
 
 @torch.jit.script_if_tracing

@@ -16,7 +16,6 @@ from torch import Tensor, nn
 
 from sunet.modeling.detections import detect
 from sunet.modeling.fusion.segments import Segments, number_segments
-from sunet.modeling.label_maps import resize_labels
 from sunet.modeling.semantic_logits import SemanticLogits
 from sunet.structures.box_masks import Size, corners, on_host, paste, pixel_bounds, put
 from sunet.structures.numbering import Numbering
@@ -84,7 +83,7 @@ class Fusion(nn.Module):
         return most if more or self.max_detections < 0 else min(self.max_detections, most)
 
     def assign(self, semantic: SemanticLogits, things: Instances, size: Size) -> Tensor:
-        """The int32 owner of each pixel of an output of this size.
+        """The int32 owner of each pixel, at any resolution; the output will have this `size`.
 
         Args:
             things: what `select` chose, with (N, M, M) `mask_logits` added.
@@ -97,9 +96,9 @@ class Fusion(nn.Module):
         if numbering.num_things:
             owners = self.assign(semantic, things, size)
         else:
-            owners = numbering.stuff_owners(resize_labels(semantic.labels, size))
+            owners = numbering.stuff_owners(semantic.labels)
         return number_segments(
-            owners, things, semantic, self.stuff_area_limit, self.min_expected_iou
+            owners, things, semantic, size, self.stuff_area_limit, self.min_expected_iou
         )
 
     def losses(

@@ -1,5 +1,7 @@
 """Panoptic FPN's merge (Kirillov et al., 2019): masks by falling score, over the stuff."""
 
+import math
+
 import torch
 from detectron2.structures import Instances
 from torch import Tensor
@@ -7,6 +9,8 @@ from torch import Tensor
 from sunet.modeling.fusion.base import FUSION_REGISTRY, Fusion
 from sunet.modeling.semantic_logits import SemanticLogits
 from sunet.structures.box_masks import Size, corners, on_host, paste, pixel_bounds, put
+
+MOST_PIXELS = 2**24  # A larger output is enlarged from this many, which bounds the memory.
 
 
 @FUSION_REGISTRY.register()
@@ -16,6 +20,8 @@ class HeuristicMerge(Fusion):
     def assign(self, semantic: SemanticLogits, things: Instances, size: Size) -> Tensor:
         resized = things.pred_boxes.clone()
         if size != semantic.size:
+            shrink = min(math.sqrt(MOST_PIXELS / (size[0] * size[1])), 1)
+            size = math.ceil(shrink * size[0]), math.ceil(shrink * size[1])
             resized.scale(size[1] / semantic.size[1], size[0] / semantic.size[0])
             resized.clip(size)
         masks, boxes = things.mask_logits.sigmoid(), resized.tensor

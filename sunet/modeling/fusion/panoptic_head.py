@@ -19,7 +19,7 @@ from torch.nn import functional as F
 
 from sunet.modeling.detections import detect
 from sunet.modeling.fusion.base import FUSION_REGISTRY, Fusion, MaskHead
-from sunet.modeling.label_maps import relabel, resize_labels, tally
+from sunet.modeling.label_maps import relabel, resized_tally
 from sunet.modeling.semantic_logits import SemanticLogits, upsampled_window
 from sunet.structures.box_masks import (
     BoxMasks,
@@ -32,7 +32,6 @@ from sunet.structures.box_masks import (
     put,
 )
 from sunet.structures.masks import object_map
-from sunet.structures.numbering import Numbering
 
 IGNORE = -1
 # The loss needs a map for each object. In a larger crowd it samples this many and ignores the rest.
@@ -96,8 +95,7 @@ class PanopticHead(Fusion):
         void = (best < 0) & ~in_all
         if self.has_unknown:
             void = void | (semantic.best_thing[0] - explained > best)
-        owners = resize_labels(owners.masked_fill(void, 0), size)
-        return _class_vote(owners, resize_labels(semantic.labels, size), classes, numbering)
+        return _class_vote(owners.masked_fill(void, 0), semantic, classes, size)
 
     def losses(
         self,
@@ -204,10 +202,13 @@ def _in_all_boxes(bounds: Tensor, size: Size) -> Tensor:
     return along[0][:, None] & along[1]
 
 
-def _class_vote(owners: Tensor, labels: Tensor, things: Tensor, numbering: Numbering) -> Tensor:
-    """Give an object to a stuff class that the (H, W) semantic labels see in half of it or more."""
+def _class_vote(owners: Tensor, semantic: SemanticLogits, things: Tensor, size: Size) -> Tensor:
+    """Give an object to a stuff class that the semantic labels see in half of it, at `size`."""
+    numbering = semantic.numbering
     count, channels = numbering.first_object + things.shape[0], numbering.num_channels
-    votes = tally(owners * channels + labels, count * channels).view(-1, channels)
+    votes = resized_tally(owners * channels + semantic.labels, count * channels, size).view(
+        -1, channels
+    )
     share, favourite = votes.max(dim=1)
     owner, heir = torch.arange(count, device=owners.device), numbering.stuff_owners(favourite)
     outvoted = (owner >= numbering.first_object) & (heir > 0) & (2 * share >= votes.sum(dim=1))

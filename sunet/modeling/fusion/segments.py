@@ -6,8 +6,9 @@ import torch
 from detectron2.structures import Instances
 from torch import Tensor
 
-from sunet.modeling.label_maps import relabel, resize_labels, tally
+from sunet.modeling.label_maps import nearest, relabel, resize_labels, resized_tally, tally
 from sunet.modeling.semantic_logits import SemanticLogits
+from sunet.structures.box_masks import Size
 from sunet.structures.numbering import NO_CLASS, Numbering
 
 # A doubtful segment above this share of the image is kept, as it serves users better than a hole.
@@ -49,14 +50,15 @@ def number_segments(
     owners: Tensor,
     things: Instances,
     semantic: SemanticLogits,
+    size: Size,
     stuff_area_limit: int,
     min_expected_iou: float,
 ) -> Segments:
-    """(H, W) owners -> segments. Small stuff, doubtful segments and hidden classes become void."""
+    """Owners -> segments at `size`. Small stuff, doubtful ones and hidden classes become void."""
     numbering, first = semantic.numbering, semantic.numbering.first_object
     classes = numbering.owner_classes(things.pred_classes)
-    reported, areas = numbering.reported(classes), tally(owners, classes.shape[0])
-    probabilities, ious = semantic_support(owners, classes, semantic)
+    reported, areas = numbering.reported(classes), resized_tally(owners, classes.shape[0], size)
+    probabilities, ious = semantic_support(owners, classes, semantic, size)
 
     is_object = classes >= numbering.num_stuff
     keep = (reported != NO_CLASS) & (areas > 0) & (is_object | (areas >= stuff_area_limit))
@@ -65,19 +67,24 @@ def number_segments(
     kept = torch.cat([(keep & is_object).nonzero(), (keep & ~is_object).nonzero()])[:, 0]
     ids = torch.zeros_like(areas).scatter(0, kept, torch.ones_like(kept).cumsum(0))
     scores = torch.cat([probabilities[:first], things.scores])
-    return Segments(relabel(owners, ids.int()), reported[kept], scores[kept], areas[kept])
+    ids = resize_labels(relabel(owners, ids.int()), size)
+    return Segments(ids, reported[kept], scores[kept], areas[kept])
 
 
 def semantic_support(
-    owners: Tensor, classes: Tensor, semantic: SemanticLogits
+    owners: Tensor, classes: Tensor, semantic: SemanticLogits, size: Size
 ) -> tuple[Tensor, Tensor]:
     """Each owner's mean probability, and its IoU with the truth if the probabilities are right.
 
     A stuff class is one segment, so its probability elsewhere in the image counts against its IoU.
-    An object is judged on its own pixels. The (H, W) owners are sampled on the logits' grid.
+    An object is judged on its own pixels. The owners at `size` are sampled on the logits' grid.
     """
     numbering, probabilities, count = semantic.numbering, semantic.probabilities, classes.shape[0]
-    cells = resize_labels(owners, (probabilities.shape[1], probabilities.shape[2]))
+    rows, columns = (
+        nearest(own, side, owners.device)[nearest(side, grid, owners.device)]
+        for own, side, grid in zip(owners.shape, size, probabilities.shape[1:])
+    )
+    cells = owners[rows][:, columns]
     channels = numbering.channels(classes).clamp(min=0)
     shared = tally(cells, count, probabilities.gather(0, relabel(cells, channels)[None]))
     own = tally(cells, count).float()
