@@ -32,6 +32,8 @@ def open_dataset(name: str | os.PathLike, options: ReadOptions | None = None) ->
     """List a data set's classes and images. Its faults are collected in `problems`."""
     name, options = os.fspath(name), options or ReadOptions()
     dataset = find_dataset(name, options)
+    if dataset is None and is_prediction_file(prediction := resolve(name) / "panoptic.json"):
+        dataset = find_dataset(str(prediction), options)
     if dataset is None:
         raise InputError(_not_a_dataset(name, options))
     if not dataset.records and not dataset.problems:
@@ -65,7 +67,9 @@ def find_dataset(name: str, options: ReadOptions) -> Dataset | None:
     if dataset is None:
         return None
     follows_exif = dataset.layout in FORMATS and FORMATS[dataset.layout].follows_exif
-    dataset = fit_to_pictures(replace(dataset, name=name), options, follows_exif)
+    dataset = fit_to_pictures(
+        replace(dataset, name=name), options, follows_exif or dataset.follows_exif
+    )
     return _settle_unlabelled(dataset, options)
 
 

@@ -102,6 +102,7 @@ class Dataset:
         notes: sentences on what was skipped or assumed.
         has_validation: whether the same name also stands for a validation split.
         lists_classes: False where the classes are only those that happen to be drawn.
+        follows_exif: whether the file shows that it was made from photos as EXIF tags turn them.
     """
 
     name: str
@@ -113,6 +114,7 @@ class Dataset:
     notes: tuple[str, ...] = ()
     has_validation: bool = False
     lists_classes: bool = True
+    follows_exif: bool = False
 
     @property
     def has_labels(self) -> bool:

@@ -119,9 +119,17 @@ def _pair(truth: list[Record], predictions: list[Record], source: Path) -> list[
         lambda record: record["name"],
         lambda record: record["name"].rpartition("/")[2],
     )
+    own_names = set(map(name, predictions))
+
+    def place(record: Record) -> str:
+        """The longest end of the picture's path that is predicted, as in valid/images/0."""
+        parts = Path(record["file_name"]).absolute().with_suffix("").parts
+        ends = ("/".join(parts[start:]) for start in range(1, len(parts)))
+        return next((end for end in ends if end in own_names), "")
+
     pairings = []
     # A video's frames share one file name, so their ids stand for their names.
-    for true_key, own_key in ((id, id), (name, name), (name, id), (stem, stem)):
+    for true_key, own_key in ((id, id), (name, name), (name, id), (stem, stem), (place, name)):
         found = {own_key(record): record for record in predictions}
         uses = Counter(map(true_key, truth)) + Counter(map(own_key, predictions))
         pairings.append(

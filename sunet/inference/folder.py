@@ -72,9 +72,10 @@ class PredictionFolder:
     def refuse_foreign_files(self) -> None:
         """Raise if a place that we would write to holds what no earlier run wrote."""
         for writer in self.writers.values():
-            listing = self.path / (writer.listing or "")
-            if listing.is_file() and not is_prediction_file(listing, writer.opening):
-                raise InputError(f"{listing}: exists and is not our prediction. Change --out")
+            for name in filter(None, (writer.listing, writer.second_listing)):
+                listing = self.path / name
+                if listing.is_file() and not is_prediction_file(listing, writer.opening):
+                    raise InputError(f"{listing}: exists and is not our prediction. Change --out")
         for folder in output_folders(self.path, self.writers.keys() - earlier_kinds(self.path)):
             if file := next(folder.glob("[!.]*"), None):
                 raise InputError(f"{file}: exists and is not our prediction. Change --out")
@@ -139,6 +140,9 @@ class PredictionFolder:
                 with replacing(self.path / writer.listing) as file:
                     for text in writer.list_all(partial(self._listed, kind)):
                         file.write(text.encode(errors="backslashreplace"))
+                if writer.second_listing:
+                    with replacing(self.path / writer.second_listing) as file:
+                        file.write((self.path / writer.listing).read_bytes())
 
     def _listed(self, kind: str) -> Iterator[Entry]:
         for entry in self.entries():

@@ -125,7 +125,7 @@ class Job:
 
     def _write(self, source: Source, part: Part, picture: np.ndarray, panoptic: Panoptic) -> None:
         file_name = source.path.name if source.is_video else source.name + source.path.suffix
-        original = source.path if part.number is None else None
+        original = source.path if part.number is None and not source.as_stored else None
         name, id = source.name_of(part.number), source.image_id(part.number)
         item = Labelled(panoptic, picture, name, id, file_name, original, source.is_video)
         with self._reporting(source):

@@ -14,6 +14,7 @@ import numpy as np
 
 from sunet.data.catalog import find_dataset, resolve
 from sunet.data.checks import refuse
+from sunet.data.formats.coco_instances import CocoInstances
 from sunet.data.records import Dataset, ReadOptions, Record, read_record_picture
 from sunet.inference.folder import earlier_kinds, output_folders
 from sunet.io.naming import unique_names
@@ -39,11 +40,15 @@ class Part(NamedTuple):
 
 @dataclass(frozen=True)
 class Source:
-    """A picture, a stack of pages or a video. Its outputs are called after its unique `name`."""
+    """A picture, a stack of pages or a video. Its outputs are called after its unique `name`.
+
+    With `as_stored`, a photo is not turned as its EXIF tag says.
+    """
 
     path: Path
     name: str
     record: Record | None = None
+    as_stored: bool = False
 
     @property
     def is_video(self) -> bool:
@@ -58,13 +63,13 @@ class Source:
             yield Part(self.path, None, partial(read_record_picture, self.record))
         else:
             for page in range(pages := page_count(self.path)):
-                read = partial(read_picture, self.path, page)
+                read = partial(read_picture, self.path, page, as_stored=self.as_stored)
                 yield Part(self.path, page if pages > 1 else None, read)
 
     @cached_property
     def digest(self) -> str:
-        """A hash of the file's content, or "" if it cannot be read."""
-        digest = hashlib.sha256()
+        """A hash of the file's content and how it is read, or "" if it cannot be read."""
+        digest = hashlib.sha256(b"as stored" * self.as_stored)
         try:
             with self.path.open("rb") as file:
                 while block := file.read(1 << 20):
@@ -96,10 +101,12 @@ def find_sources(
     if dataset:
         paths = [Path(record["file_name"]) for record in dataset.records]
         names = unique_names(paths, [record["name"] for record in dataset.records])
-        return list(map(Source, paths, names, dataset.records)), dataset
+        as_stored = [record["as_stored"] for record in dataset.records]
+        return list(map(Source, paths, names, dataset.records, as_stored)), dataset
     files = files or [file for text in inputs for file in expand(text, out)]
     paths = list({file.resolve(): file for file in files}.values())
-    return list(map(Source, paths, unique_names(paths, [path.stem for path in paths]))), None
+    names = unique_names(paths, [path.stem for path in paths])
+    return [Source(*each, as_stored=options.exif == "ignore") for each in zip(paths, names)], None
 
 
 def expand(text: str, out: Path | None = None) -> list[Path]:
@@ -154,12 +161,17 @@ def _read_folder(name: str, options: ReadOptions, out: Path) -> tuple[Dataset | 
         dataset = None
     labels = {Path(r["pan_seg_file_name"] or "") for r in dataset.records} if dataset else set()
     has_masks = any(file.suffix.lower() in PICTURE_SUFFIXES for file in labels)
-    is_laid_out = has_masks or options.images or (folder / "annotations").is_dir()
-    if not dataset or not (is_laid_out or dataset.kind):
-        return None, expand(str(folder), out)
-
-    pictures = [Path(record["file_name"]) for record in dataset.records]
+    has_annotations = (folder / "annotations").is_dir() and "coco" not in earlier_kinds(folder)
+    is_laid_out = has_masks or options.images or has_annotations
+    pictures = [Path(record["file_name"]) for record in dataset.records] if dataset else []
     listed = {file.resolve() for file in (*pictures, *labels)}
+    if not dataset or not (is_laid_out or dataset.kind):
+        photos = expand(str(folder), out)
+        # A COCO file beside a folder of just its own pictures is a data set too.
+        is_whole = all(photo.parent != folder and photo.resolve() in listed for photo in photos)
+        if not (dataset and dataset.layout == CocoInstances.name and is_whole):
+            return None, photos
+
     places = {folder, *(picture.parent for picture in pictures)}
     unlisted = [
         file

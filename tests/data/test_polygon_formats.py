@@ -250,10 +250,24 @@ def test_a_models_drafts_need_no_stuff_option_and_are_named_until_they_are_edite
     added = {"label": "dog", "group_id": None, "points": rectangle(20, 5, 29, 9)}
     write_labelme(tmp_path, name="edited", **marks | {"shapes": [*shapes, added]})
     write_labelme(tmp_path / "again", name="edited", **marks)
+    write_labelme(tmp_path / "other", name="edited", **marks)
+    save_picture(tmp_path / "other" / "edited.jpg", seed=1)
     dataset, truths = read_all(tmp_path)
     assert [category.name for category in dataset.labels.things] == ["car", "dog"]
-    assert len(truths) == 2
-    assert dataset.notes[0] == "Files that are still the model's own: 1 (kept.json)"
+    assert len(truths) == 3
+    assert dataset.notes[0].endswith("still the model's own: 2 (kept.json, other/edited.json)")
+
+
+@pytest.mark.parametrize("spell", [float, str, bool, lambda flag: f"{flag}.0"])
+def test_flags_may_be_written_in_any_way(tmp_path, spell):
+    annotations = [
+        {"category_id": 1.0, "iscrowd": spell(n), "bbox": "", "segmentation": [outline]}
+        for n, outline in enumerate(([0, 0, 9, 0, 9, 9, 0, 9], [20, 0, 25, 0, 25, 5, 20, 5]))
+    ]
+    categories = [{"id": id, "name": "ab"[id], "isthing": spell(id)} for id in (0, 1)]
+    dataset, (truth,) = read_all(write_instances(tmp_path, annotations, categories=categories))
+    assert [category.name for category in dataset.labels.things] == ["b"]
+    assert [(s.area, s.iscrowd) for s in truth.segments] == [(81, False), (25, True)]
 
 
 def test_a_damaged_file_is_named_even_if_it_alone_has_the_stuff_class(tmp_path, attempt):

@@ -9,6 +9,7 @@ from PIL import Image
 
 import sunet
 from sunet.io.naming import unique_names
+from tests.data.layouts import put
 from tests.support import load_ids, official_pq, read_all, save_picture, write_panoptic
 
 
@@ -66,6 +67,41 @@ def test_a_json_beside_photos_hides_none_of_them(checkpoint, tmp_path, run, shap
     run("predict", checkpoint, tmp_path / "in", "--out", tmp_path / "out")
     assert image_ids(tmp_path / "out") == ["a", "b", "c"]
     assert len(read_all(tmp_path / "out" / "panoptic.json")[0].labels) == 19
+
+
+def test_photos_are_labelled_the_way_round_that_their_labels_lie(checkpoint, scene, tmp_path, run):
+    exif = Image.Exif()
+    exif[274] = 3
+    (tmp_path / "set" / "images").mkdir(parents=True)
+    Image.open(scene).save(photo := tmp_path / "set" / "images" / "a.png", exif=exif)
+    content = {
+        "images": [{"id": 7, "file_name": "a.png"}],
+        "annotations": [{"image_id": 7, "category_id": 1, "segmentation": [[0, 0, 9, 0, 9, 9]]}],
+        "categories": [{"id": 1, "name": "sky"}],
+    }
+    (tmp_path / "set" / "annotations.json").write_text(json.dumps(content))
+    run("predict", checkpoint, tmp_path / "set", "--exif", "ignore", "--out", tmp_path / "whole")
+    assert image_ids(tmp_path / "whole") == [7]
+
+    out, upright = tmp_path / "out", sunet.Predictor(checkpoint)(scene).ids
+    for flags in ((), ("--exif", "ignore")):
+        run("predict", checkpoint, photo, "--save", "panoptic,coco", "--out", out, *flags)
+        run("check", out)
+        assert np.array_equal(load_ids(out / "panoptic" / "a.png"), upright) == bool(flags)
+        assert (274 in Image.open(out / "images" / "a.png").getexif()) != bool(flags)
+
+
+def test_a_prediction_of_all_splits_is_scored_on_the_validation_split(
+    checkpoint, scene, tmp_path, run
+):
+    root = tmp_path / "set"
+    save_picture(root / "train" / "images" / "0.png")
+    put(root / "valid" / "images" / "0.png", Image.open(scene))
+    for split in ("train", "valid"):
+        put(root / split / "labels" / "0.txt", "0 0 0 1 0 1 0.1")
+    put(root / "data.yaml", "train: train\nval: valid\nnames: [car]")
+    run("predict", checkpoint, root, "--out", tmp_path / "out")
+    assert sunet.score(root, tmp_path / "out")["PQ"] == 0  # The other picture has another size.
 
 
 def test_a_data_set_of_other_classes_is_labelled_in_the_models(checkpoint, tmp_path, run):

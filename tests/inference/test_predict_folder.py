@@ -270,7 +270,9 @@ def test_two_processes_and_batches_write_exactly_what_one_does(mixed, tmp_path):
 def test_each_kind_reads_back(mixed, tmp_path, run):
     predict(mixed, out := tmp_path / "out")
     original = read_all(out / "panoptic.json")[1]
-    for path in ("labelme", "instances.json", "yolo/data.yaml"):
+    for_datumaro = "annotations/instances_default.json"
+    assert (out / for_datumaro).read_bytes() == (out / "instances.json").read_bytes()
+    for path in ("labelme", "instances.json", for_datumaro, ".", "yolo/data.yaml"):
         run("check", out / path)
         scores = sunet.score(out / path, out)
         assert scores["RQ"] == 100 and scores["SQ"] > 88, path
@@ -282,6 +284,15 @@ def test_each_kind_reads_back(mixed, tmp_path, run):
     coco = COCO(out / "instances.json")
     assert list(coco.imgs) == [1, 2, 3, 4, 5, 6] and min(coco.cats) == 1
     assert np.array_equal(coco.annToMask(coco.anns[1]), original[0].segments[0].mask)
+
+
+def test_the_photos_own_folder_may_be_the_output(photos):
+    assert [predict(photos, photos, ALL) for _ in range(2)] == [(2, 0), (0, 2)]
+
+
+def test_a_panoptic_folder_reads_back_with_its_pictures(photos, tmp_path):
+    predict(photos, out := tmp_path / "out", ("panoptic",))
+    assert not sunet.check(out, images=photos).problems
 
 
 def test_labelme_files_can_be_edited_and_are_then_never_overwritten(photos, tmp_path):

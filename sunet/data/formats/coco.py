@@ -1,5 +1,6 @@
 """What the COCO formats share: finding and parsing the files, categories, and the pictures."""
 
+import filecmp
 import os
 import re
 from collections import Counter
@@ -20,6 +21,7 @@ from sunet.utils.errors import name_some
 from sunet.utils.problems import Problem, refusal
 
 Json = dict[str, Any]
+Flag = bool | float | None  # Tools write true, 1, 1.0 or "1".
 
 FIX = "Correct it, or export the labels again"
 PREDICTED_NOTE = "These labels are a model's own predictions"
@@ -34,7 +36,7 @@ class _Numbered(TypedDict):
 
 class _Category(_Numbered, total=False):
     name: str | int | None
-    isthing: bool | None
+    isthing: Flag
     color: Any
     supercategory: Any
 
@@ -126,7 +128,7 @@ def marks_kinds(content: Json, options: ReadOptions) -> bool:
     """
     if marks_things(content["categories"]) or is_predicted(content):
         return True
-    all_zero = all(category.get("isthing") is False for category in content["categories"])
+    all_zero = all(category.get("isthing") == 0 for category in content["categories"])
     if not all_zero or options.tells_stuff or content["licenses"] == DATUMARO_LICENSES:
         return False
     images = [annotation.get("segments_info") for annotation in content["annotations"]]
@@ -162,7 +164,7 @@ def read_categories(
     else:
         kinds = [not options.is_stuff(name) for name in names]
         if content["annotations"] and not options.tells_stuff:
-            all_zero = all(c.get("isthing") is False for c in listed)
+            all_zero = all(c.get("isthing") == 0 for c in listed)
             cause = "every class has `isthing` 0, as CVAT and Datumaro write it"
             problems.append(needs_stuff(path, cause if all_zero else unmarked, names))
     categories = (
@@ -223,7 +225,9 @@ def _json_files(folder: Path) -> list[Path]:
     listed = files_in(folder, ".json") + files_in(folder / "annotations", ".json")
     named = [file for file in listed if re.search("(?i)panoptic|instances|annotations", file.name)]
     if named := [f for f in named if not (is_prediction_file(f) or mentions(f, '"shapes"'))]:
-        return named
+        # `predict` writes its instances twice. They are one set until either is changed.
+        is_twin = len(named) == 2 and filecmp.cmp(*named, shallow=False)
+        return named[:1] if is_twin and not _names_a_split(named[0]) else named
     if any(mentions(file, '"shapes"') for file in listed):
         return []
     return [f for f in listed if mentions(f, '"annotations"') and not is_prediction_file(f)]

@@ -1,8 +1,9 @@
 """COCO instances: polygons or run-length masks in one JSON."""
 
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
@@ -24,11 +25,11 @@ class _RunLengths(Struct):
 class _Annotation(Struct):
     image_id: int | str
     category_id: int
-    id: int | str | None = None
+    id: Any = None
     # Polygons are nested lists, but some tools leave out the outer one.
     segmentation: _RunLengths | list[list[Coordinate] | Coordinate] | None = None
-    bbox: list[float | None] | None = None
-    iscrowd: bool | None = None
+    bbox: list[float | None] | str | None = None
+    iscrowd: coco.Flag = None
 
 
 class CocoInstances(coco.CocoFormat, ShapeFormat):
@@ -73,8 +74,9 @@ def read_coco_instances(path: Path, content: coco.Json, options: ReadOptions) ->
     notes = counted(len(empty), "Skipped annotations without an outline", empty)
     notes += counted(len(boxes), BOXES_NOTE, boxes) + coco.notes_on(content, flags)
     labels = LabelSpace(labels.categories, background=True)
-    return Dataset(
-        str(path), CocoInstances.name, labels, list(records.values()), tuple(problems), notes=notes
+    dataset = Dataset(str(path), CocoInstances.name, labels, list(records.values()))
+    return replace(
+        dataset, problems=tuple(problems), notes=notes, follows_exif=coco.is_predicted(content)
     )
 
 
@@ -97,7 +99,7 @@ def _read_shape(annotation: _Annotation, has_crowds: bool) -> Shape | None:
         return Shape(annotation.category_id, trace, iscrowd=iscrowd)
     if polygons := _polygons(annotation):
         return Shape(annotation.category_id, partial(trace_polygons, polygons), iscrowd=iscrowd)
-    box = [side for side in annotation.bbox or () if side is not None and abs(side) < 1e7]
+    box = [side for side in annotation.bbox or () if isinstance(side, float) and abs(side) < 1e7]
     if len(box) == 4 and min(box[2:]) > 1:
         return Shape(Region.BOX, partial(trace_polygons, [box_outline(*box)]))
     return None

@@ -29,7 +29,7 @@ class ListedSegment(Struct):
 
     id: int
     category_id: int
-    iscrowd: bool | None = None
+    iscrowd: coco.Flag = None
     score: float | None = None
 
 

@@ -1,6 +1,8 @@
 """labelme: a JSON of shapes for each picture."""
 
+import filecmp
 import math
+from collections import defaultdict
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
@@ -20,7 +22,7 @@ from sunet.data.formats.shapes import (
     number_classes,
 )
 from sunet.data.formats.stencils import Coordinate, Size, Stencil, box_around, read_embedded_mask
-from sunet.data.records import Dataset, ReadOptions, embedded, make_record
+from sunet.data.records import Dataset, ReadOptions, Record, embedded, make_record
 from sunet.io.coco_panoptic import is_prediction_file, prediction_folders
 from sunet.io.drafts import is_draft
 from sunet.io.files import read_json
@@ -41,7 +43,7 @@ class _Shape(Struct):
     shape_type: str | None = None
     group_id: int | str | None = None
     mask: str | None = None
-    flags: dict[str, Any] | None = None
+    flags: Any = None
 
 
 class _File(Struct, rename="camel"):
@@ -84,7 +86,7 @@ class Labelme(ShapeFormat):
             marks |= {
                 (name_key(shape.label), shape.flags["stuff"] is True)
                 for shape in content.shapes
-                if shape.flags and "stuff" in shape.flags
+                if isinstance(shape.flags, dict) and "stuff" in shape.flags
             }
             record = make_record(
                 _find_picture(file, content, namesake, options.images),
@@ -97,12 +99,8 @@ class Labelme(ShapeFormat):
             )
             records.append(record)
         labelled = {Path(record["file_name"]).resolve() for record in records}
-        # A model's draft of a picture gives way to a person's labels of it.
-        by_hand = {Path(r["name"]).name for r in records if r["name"] not in drafts}
-        drafts, superseded = (
-            {name for name in drafts if Path(name).name not in by_hand},
-            {name for name in drafts if Path(name).name in by_hand},
-        )
+        superseded = _superseded(records, drafts)
+        drafts -= superseded
         records = [record for record in records if record["name"] not in superseded]
         records += [
             make_record(picture, name_in(path, picture), decode_later_on_top)
@@ -123,6 +121,22 @@ class Labelme(ShapeFormat):
         return Dataset(
             str(path), self.name, labels, records, tuple(problems), notes=notes, lists_classes=False
         )
+
+
+def _superseded(records: list[Record], drafts: set[str]) -> set[str]:
+    """A model's draft gives way to a person's labels of the same picture, in another folder."""
+    by_hand = defaultdict(list)
+    records = [record for record in records if Path(record["file_name"]).is_file()]
+    for record in records:
+        if record["name"] not in drafts:
+            by_hand[Path(record["name"]).name].append(record["file_name"])
+    return {
+        record["name"]
+        for record in records
+        if record["name"] in drafts
+        for picture in by_hand[Path(record["name"]).name]
+        if filecmp.cmp(picture, record["file_name"], shallow=False)
+    }
 
 
 def _own_pictures(folder: Path, json_files: list[Path]) -> list[Path]:

@@ -27,7 +27,7 @@ class Labelled:
     Attributes:
         name: after which its files are called.
         file_name: of the picture, or of the video or stack that it is a part of.
-        original: its file, if it has one to itself.
+        original: its file, if it has one to itself and a viewer shows that as it was labelled.
     """
 
     panoptic: Panoptic
@@ -69,12 +69,14 @@ class Writer:
     Attributes:
         folder: under which the pictures' files lie.
         listing: the file that lists them all, and `opening`, the text by which it is known as ours.
+        second_listing: where a tool wants a copy of that file.
         editable: whether people correct the pictures' files in place.
         model: the identity of the model that predicts.
     """
 
     folder: ClassVar[str | None] = None
     listing: ClassVar[str | None] = None
+    second_listing: ClassVar[str | None] = None
     opening: ClassVar[str] = ""
     editable: ClassVar[bool] = False
 

@@ -16,6 +16,7 @@ class CocoWriter(Writer):
     """A stuff class is one annotation of each picture, and the categories say which is which."""
 
     folder, listing = "images", "instances.json"
+    second_listing = "annotations/instances_default.json"  # Datumaro looks nowhere else.
     opening = f'{{"licenses": [], "info": {{"description": "{DESCRIPTION}"'
 
     def files(self, item: Labelled) -> dict[str, bytes]:
