@@ -55,7 +55,7 @@ def _time_ours(model: Path, runtime: str, size: tuple[int, int], setup: Setup) -
         overrides = {"INPUT.MIN_SIZE_TEST": 0, "SUNET.INPUT.TRAINED_ON": [size, size]}
     if runtime in ("ONNX", "int8"):
         file, pictures = setup.scratch / "model.onnx", setup.data / "kitti" / "train"
-        calibration = open_dataset(str(pictures)).records if runtime == "int8" else ()
+        calibration = open_dataset(str(pictures)).records if runtime == "int8" else None
         export_onnx(str(model), file, None, overrides, calibration)
         model, overrides = file, {}
     else:

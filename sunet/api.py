@@ -14,13 +14,14 @@ from typing import Any
 
 from sunet.checkpoint.seen import seen_pictures
 from sunet.checkpoint.sharing import export_weights
-from sunet.config import ConfigSource, Overrides, as_dict, as_overrides
+from sunet.config import ConfigSource, Overrides, as_dict
 from sunet.data.checks import open_labelled
 from sunet.data.records import ReadOptions
 from sunet.data.splits import unseen_part
 from sunet.data.survey import Survey, check_dataset
 from sunet.engine import trainer
 from sunet.engine.evaluation import evaluate_all
+from sunet.engine.int8 import export_int8
 from sunet.engine.launch import Cluster, launch
 from sunet.engine.starting_config import starting_config
 from sunet.engine.trainer import Run
@@ -180,15 +181,26 @@ def export(
     model: Source,
     out: Source,
     *,
+    int8: Source | None = None,
     config: ConfigSource | None = None,
     overrides: Overrides = (),
+    **reading: Any,
 ) -> Path:
-    """Write a model to hand on: its weights alone as `.pth`, or all of it as `.onnx`."""
-    out = Path(out)
-    if out.suffix.lower() not in (".pth", ".onnx") or Path(model).suffix.lower() == ".onnx":
-        raise InputError(f"{out}: export reads a checkpoint, and writes a .pth or an .onnx file")
-    write = export_weights if out.suffix.lower() == ".pth" else export_onnx
-    write(str(model), out, config, as_overrides(as_dict(overrides)))
+    """Write a model to hand on: its weights alone as `.pth`, or all of it as `.onnx`.
+
+    Args:
+        int8: the data on which to calibrate an ONNX file in 8 bits, and to score it.
+    """
+    out, options = Path(out), _options(reading)
+    suffixes = (".onnx",) if int8 else (".pth", ".onnx")
+    if out.suffix.lower() not in suffixes or Path(model).suffix.lower() == ".onnx":
+        raise InputError(f"{out}: export reads a checkpoint, and writes {' or '.join(suffixes)}")
+    if int8:
+        export_int8(str(model), out, config, overrides, str(int8), options)
+    else:
+        write = export_weights if out.suffix.lower() == ".pth" else export_onnx
+        write(str(model), out, config, overrides)
+    logger.info(f"Wrote {out}")
     return out
 
 
@@ -201,7 +213,7 @@ def _evaluate(
     all_images: bool,
     out: Source | None,
 ) -> Scores:
-    model = TrainedModel.load(source, config, as_overrides(changes))
+    model = TrainedModel.load(source, config, changes)
     dataset = open_labelled(data, _options(reading, known=model.labels))
     dataset = unseen_part(dataset, seen_pictures(model.description), keep_all=all_images)
     return evaluate_all(model, [dataset], Path(out) if out else None)
@@ -216,7 +228,7 @@ def _predict(
     save: Sequence[str],
     reading: dict[str, Any],
 ) -> None:
-    predictor = Predictor(source, as_overrides(changes), config=config)
+    predictor = Predictor(source, changes, config=config)
     predict_files(
         predictor, inputs, out, _options(reading, known=predictor.labels, whole=True), save
     )

@@ -113,8 +113,9 @@ def build_parser() -> argparse.ArgumentParser:
     add("data", metavar="DATA", help=DATA)
     add("--out", metavar="DIR", help="for the labels drawn over the pictures")
 
-    add = command("export", api.export, "Write a model to hand on", _model, _overrides)
+    add = command("export", api.export, "Write a model to hand on", _model, _data, _overrides)
     add("--out", required=True, metavar="FILE", help="FILE.pth for its weights, or FILE.onnx")
+    add("--int8", metavar="DATA", help="write 8 bits, calibrated and scored on this data set")
     return parser
 
 

@@ -85,3 +85,16 @@ def test_the_functions_raise_and_a_command_shows_a_traceback_on_request(
     monkeypatch.setenv("SUNET_DEBUG", "1")
     with pytest.raises(sunet.InputError, match="absent"):
         attempt("check", tmp_path / "absent")
+
+
+def test_an_int8_export_is_scored_beside_its_checkpoint(checkpoint, scenes, tmp_path, run):
+    log = run("export", checkpoint, "--out", tmp_path / "small.onnx", "--int8", scenes).out
+    rows = [
+        line.split()
+        for line in log.splitlines()
+        if line.split()[1:2] in (["int8"], ["bf16"], ["fp32"])
+    ]
+    expected = [
+        sunet.evaluate(model, scenes)["PQ"] for model in (checkpoint, tmp_path / "small.onnx")
+    ]
+    assert [float(row[2]) for row in rows] == pytest.approx(expected, abs=0.051)
