@@ -46,9 +46,10 @@ class Statistics:
         )
 
     def extent(self, factors: np.ndarray | float = 1.0) -> tuple[float, float]:
-        """The range that a typical picture needs, with the channels multiplied by `factors`."""
-        low = np.mean([(own * factors).min() for own in self.lows])
-        return float(low), float(np.mean([(own * factors).max() for own in self.highs]))
+        """The lowest and the highest value, with the channels multiplied by `factors`."""
+        return float(np.min(np.array(self.lows) * factors)), float(
+            np.max(np.array(self.highs) * factors)
+        )
 
     def smoothing(self, weights: np.ndarray) -> np.ndarray:
         """(C,) factors that move half of the channels' spread into a layer's (D, C) weights.

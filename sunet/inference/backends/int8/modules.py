@@ -19,15 +19,18 @@ from sunet.ops.roi_align import ChannelsLastPooler
 MICROSOFT = "com.microsoft"  # the domain of ONNX Runtime's own operators
 # The quantiser knows the weighted sums by this part of their nodes' names.
 SCOPE = "weighted_rows"
-PIECES = 16  # The rows are gathered in so many pieces, each of which stays in the cache.
+
+
+def _spans(length: int, count: int) -> list[slice]:
+    """Pieces of an axis, so that the large tensors made from each stay in the cache."""
+    step = (length + count - 1) // count
+    return [slice(n * step, (n + 1) * step) for n in range(count)]
 
 
 class WeightedRows(nn.Module):
     def forward(self, table: Tensor, rows: Tensor, weights: Tensor) -> Tensor:
         """(T, C) table, and (P, J) rows with weights from 0 to 1 -> (P, 1, C) weighted sums."""
-        step = (rows.shape[0] + PIECES - 1) // PIECES
-        spans = [slice(n * step, (n + 1) * step) for n in range(PIECES)]
-        weights = weights.unsqueeze(1)
+        weights, spans = weights.unsqueeze(1), _spans(rows.shape[0], 16)
         return torch.cat([weights[span] @ F.embedding(rows[span], table) for span in spans])
 
 
@@ -60,7 +63,7 @@ class TableDeformableConv(DeformableConv):
     def forward(self, x: Tensor) -> Tensor:
         assert self.bias is not None
         table = self.per_tap(F.pad(x, (1, 2, 1, 2))).permute(0, 2, 3, 1)
-        pixels, weights = bilinear_neighbours(self.offset(x))
+        pixels, weights = bilinear_neighbours(self.offset(x)[:, : 2 * TAPS])
         taps = torch.arange(TAPS, dtype=torch.int32).repeat_interleave(4)
         rows = pixels.view(-1, 4 * TAPS) * TAPS + taps
         table = table.reshape(-1, self.out_channels)
@@ -89,6 +92,16 @@ class FusedAttention(nn.Module):
         )
 
 
+class MlpInPieces(nn.Module):
+    def __init__(self, mlp: nn.Module) -> None:
+        super().__init__()
+        self.mlp = mlp
+
+    def forward(self, x: Tensor) -> Tensor:
+        """(B, N, C) tokens -> the same."""
+        return torch.cat([self.mlp(x[:, span]) for span in _spans(x.shape[1], 8)], dim=1)
+
+
 class _MultiHead(torch.autograd.Function):
     """Exports as ONNX Runtime's operator. The tracer needs only a result of the right shape."""
 
@@ -108,6 +121,8 @@ def adapt_modules(model: nn.Module) -> None:
     for module in modules:
         if FusedAttention.suits(getattr(module, "attn", None)):
             module.attn = FusedAttention(module.attn)
+            if type(getattr(module, "mlp", None)).__name__ == "Mlp":
+                module.mlp = MlpInPieces(module.mlp)
         if type(module) is ChannelsLastPooler and module.level_poolers[0].sampling_ratio > 0:
             module.__class__ = TablePooler
         elif type(module) is DeformableConv:
@@ -115,6 +130,9 @@ def adapt_modules(model: nn.Module) -> None:
             kernel = module.weight.permute(2, 3, 0, 1).flatten(0, 2)[..., None, None]
             module.per_tap = nn.Conv2d(module.in_channels, len(kernel), 1, bias=False)
             module.per_tap.weight = nn.Parameter(kernel.contiguous(), requires_grad=False)
+            # The fast kernel needs whole blocks of 16 output channels.
+            for parameter in module.offset.parameters():
+                parameter.data = torch.cat([parameter, parameter[: -len(parameter) % 16]])
         else:
             continue
         module.add_module(SCOPE, WeightedRows())

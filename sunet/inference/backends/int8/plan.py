@@ -41,9 +41,11 @@ class Plan:
         self.nodes = list(graph.node)
         self.constants = {tensor.name: to_array(tensor) for tensor in graph.initializer}
         self.readers = defaultdict(list)
+        aliases: dict[str, str] = {}  # The exporter gives a weight another name for each use.
         for node in self.nodes:
+            node.input[:] = [aliases.get(name, name) for name in node.input]
             if node.op_type == "Identity" and node.input[0] in self.constants:
-                self.constants[node.output[0]] = self.constants[node.input[0]]
+                aliases[node.output[0]] = node.input[0]
             for name in reads(node):
                 self.readers[name].append(node)
         self.wanted: set[str] = set()
@@ -113,3 +115,11 @@ class Plan:
                 gain, shift = gain * values[0], shift * values[0]
             result = step.output[0]
         return result, gain, shift
+
+    def equal_parts(self, tensor: str) -> list[str]:
+        """Query, key and value, if the tensor is only split into those, and else the tensor."""
+        split, *others = self.readers[tensor] or [None]
+        if split is None or others or split.op_type != "Split":
+            return [tensor]
+        feeds_attention = self.readers[split.output[0]][0].op_type == "MultiHeadAttention"
+        return list(split.output) if feeds_attention else [tensor]

@@ -74,19 +74,24 @@ class _Rewriter:
         source, name, factors = self._smoothed(node, weights)
         rounded, scales, bias = self._rounded(node, weights, factors)
         result, gain, shift = self.plan.affine_tail(node, len(weights))
-        new.absorbed.add(result)
-
-        rows, scale, zero = new.operand(source)
-        product = result
+        rounded, scales = rounded.reshape(len(rounded), -1), (gain * scales).astype(np.float32)
+        bias, (rows, scale, zero) = (gain * bias + shift).astype(np.float32), new.operand(source)
         if node.op_type == "Conv":
             rows = new.emit("Transpose", [rows], f"{result}_rows", perm=TO_LAST)
-            product = f"{result}_product"
-        inputs = [rows, new.constant(f"{name}_i8t", rounded.reshape(len(rounded), -1).T), scale]
-        inputs += [new.constant(f"{result}_scales", (gain * scales).astype(np.float32)), zero, ""]
-        inputs += [new.constant(f"{result}_bias", (gain * bias + shift).astype(np.float32))]
-        new.emit("MatMulIntegerToFloat", inputs, product, domain=MICROSOFT)
+            results = [f"{result}_product"]
+        else:
+            results = self.plan.equal_parts(result)
+        new.absorbed.update([result, *results])
+        parts = zip(
+            results, *(np.split(values, len(results)) for values in (rounded, scales, bias))
+        )
+        for n, (part, matrix, own_scales, own_bias) in enumerate(parts):
+            inputs = [rows, new.constant(f"{name}_i8_{n}", matrix.T), scale]
+            inputs += [new.constant(f"{part}_scales", own_scales), zero, ""]
+            inputs += [new.constant(f"{part}_bias", own_bias)]
+            new.emit("MatMulIntegerToFloat", inputs, part, domain=MICROSOFT)
         if node.op_type == "Conv":
-            new.emit("Transpose", [product], result, perm=TO_FIRST)
+            new.emit("Transpose", results, result, perm=TO_FIRST)
 
     def _smoothed(self, node: Any, weights: np.ndarray) -> tuple[str, str, Any]:
         """Scale the channels of a linear layer's input, if that is yet to be rounded.
@@ -96,9 +101,7 @@ class _Rewriter:
         new, (source, name) = self.new, node.input[:2]
         if source in new.computed or not self.plan.is_linear(node):
             return source, name, 1
-        # A layer that runs twice, as the box head does, has one set of rounded weights.
-        sources = [reader.input[0] for reader in self.plan.readers[name]]
-        seen = reduce(add, (self.statistics[s] for s in sources if s in self.statistics))
+        seen = self._seen_by(node)
         factors = seen.smoothing(weights.reshape(len(weights), -1))
         shaped = factors.reshape(weights.shape[1:])
         by = new.constant(f"{name}_factors", shaped)
@@ -111,10 +114,16 @@ class _Rewriter:
         rounded, scales = round_weights(weights / factors)
         errors = (rounded.T * scales).T * factors - weights
         errors = errors.reshape(*errors.shape[:2], -1).sum(axis=2)
-        means = np.mean(self.statistics[node.input[0]].means, axis=0)
+        means = np.mean(self._seen_by(node).means, axis=0)
         drift = errors @ means if errors.shape[1] == len(means) else np.zeros_like(scales)
         bias = self.plan.constants[node.input[2]] if len(node.input) > 2 else 0
         return rounded, scales, bias - drift
+
+    def _seen_by(self, node: Any) -> Statistics:
+        """Of a layer's input. One that runs several times has one set of rounded weights."""
+        runs = self.plan.readers[node.input[1]] if self.plan.is_linear(node) else [node]
+        sources = [run.input[0] for run in runs]
+        return reduce(add, (self.statistics[name] for name in sources if name in self.statistics))
 
     def _pool(self, node: Any) -> None:
         """ONNX Runtime pools bytes quickly only if their channels are last."""
