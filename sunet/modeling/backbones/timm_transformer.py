@@ -106,11 +106,21 @@ def _add_positions(network: Any, patches: Tensor) -> Tensor:
     timm's own method resizes the positions with antialiasing, which does not export to ONNX.
     """
     prefix = 0 if network.no_embed_class else network.num_prefix_tokens
-    grid = network.pos_embed[:, prefix:].reshape(1, *network.patch_embed.grid_size, -1)
-    grid = F.interpolate(grid.permute(0, 3, 1, 2), patches.shape[1:3], mode="bicubic")
-    tokens = (patches + grid.permute(0, 2, 3, 1)).flatten(1, 2)
+    rows, columns = network.patch_embed.grid_size
+    grid = network.pos_embed[0, prefix:].reshape(rows, -1)
+    with torch.autocast(grid.device.type, enabled=False):
+        grid = _resizer(rows, patches.shape[1], grid.device) @ grid
+        grid = grid.view(-1, columns, network.embed_dim)
+        grid = _resizer(columns, patches.shape[2], grid.device) @ grid
+    tokens = (patches + grid).flatten(1, 2)
     if not network.num_prefix_tokens:
         return tokens
     special = torch.cat([t for t in (network.cls_token, network.reg_token) if t is not None], dim=1)
     special = special + network.pos_embed[:, :prefix] if prefix else special
     return torch.cat([special.expand(tokens.shape[0], -1, -1), tokens], dim=1)
+
+
+def _resizer(old: int, new: int, device: torch.device) -> Tensor:
+    """(new, old) weights of a bicubic resize. Two products are faster than resizing a wide map."""
+    identity = torch.eye(old, device=device)[None, None]
+    return F.interpolate(identity, (new, old), mode="bicubic")[0, 0]
