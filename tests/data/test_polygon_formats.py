@@ -1,5 +1,6 @@
 """labelme and COCO instances, and KITTI's real labels through every format."""
 
+import io
 import json
 import math
 from dataclasses import replace
@@ -9,6 +10,7 @@ import pytest
 from PIL import Image
 from pycocotools import mask as rle
 
+from sunet.cli import main
 from sunet.data.catalog import objects_per_image
 from sunet.data.formats.stencils import trace_polygons, trace_run_lengths
 from sunet.data.records import ReadOptions, read_record_picture
@@ -87,12 +89,13 @@ def test_labelme_shapes(tmp_path):
     shapes = [
         {"label": "ball", "shape_type": "circle", "points": [[30, 20], [36, 28]]},
         {"label": "box", "shape_type": "rectangle", "points": [[70, 9], [54, 0]]},
-        {"label": "box", "shape_type": "rectangle", "points": [[0, 40], [3, 43]]},
+        {"label": "box", "shape_type": "Rectangle", "points": [[0, 40], [3, 43]]},
         {"label": "__ignore__", "shape_type": "rectangle", "points": [[0, 40], [1, 47]]},
         {"label": "nose", "shape_type": "point", "points": [[1, 1]]},
     ]
     dataset, (truth,) = read_all(write_labelme(tmp_path, shapes), stuff=())
     assert [category.name for category in dataset.labels.things] == ["ball", "box"]
+    assert dataset.notes[0].endswith("1 ('point' in a.json)")
     assert [segment.area for segment in truth.segments] == [
         pytest.approx(math.pi * 10.5**2, rel=0.03),
         100,
@@ -113,6 +116,14 @@ def test_labelme_as_windows_saves_it_with_the_picture_inside(tmp_path, run):
     assert described(truth)[2][0] == "道路"
     assert np.array_equal(read_record_picture(dataset.records[0]), pixels)
     run("check", tmp_path, "--stuff", "道路")
+
+
+def test_check_works_on_a_terminal_that_knows_only_ascii(tmp_path, monkeypatch):
+    write_labelme(tmp_path, [{"label": "Fußweg", "points": rectangle(0, 0, 9, 9)}])
+    monkeypatch.setattr("sys.stdout", terminal := io.TextIOWrapper(io.BytesIO(), "ascii"))
+    main(["check", str(tmp_path), "--stuff", ""])
+    terminal.seek(0)
+    assert "Fu\\xdfweg" in terminal.read()
 
 
 def test_one_damaged_labelme_file_is_named(tmp_path, attempt):

@@ -4,6 +4,7 @@ import shutil
 import cv2
 import numpy as np
 import pytest
+import torch
 from cityscapesscripts.preparation.createPanopticImgs import convert2panoptic
 from PIL import Image
 
@@ -119,6 +120,17 @@ def test_a_picture_too_wide_for_a_jpeg_is_done(checkpoint, tmp_path, run):
     run("predict", checkpoint, tmp_path / "strip.png", "--out", tmp_path / "out")
     for folder in ("panoptic", "overlays"):
         assert Image.open(tmp_path / "out" / folder / "strip.png").size == (76800, 8)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="CUDA may have started already")
+@pytest.mark.parametrize("cause", ["The NVIDIA driver is too old", "CUDA error: out of memory"])
+def test_a_gpu_that_cannot_be_used_is_named_with_the_cause(checkpoint, monkeypatch, cause):
+    def initialise():
+        raise RuntimeError(cause)
+
+    monkeypatch.setattr("torch.cuda._lazy_init", initialise)
+    with pytest.raises(sunet.InputError, match=cause):
+        sunet.Predictor(checkpoint, ["MODEL.DEVICE", "cuda"])
 
 
 def test_files_folders_and_globs(checkpoint, scene, tmp_path, run):

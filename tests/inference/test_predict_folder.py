@@ -36,6 +36,7 @@ from sunet.structures.labels import Category, LabelSpace
 from sunet.structures.outlines import trace_polygons
 from sunet.structures.segments import Meaning, Panoptic
 from sunet.visualization import overlay
+from tests.data.layouts import write_labelme
 from tests.support import described, load_ids, read_all
 
 LABELS = LabelSpace([Category.named(0, "=1+1", True), Category.named(4, "grass", False)])
@@ -288,6 +289,11 @@ def test_each_kind_reads_back(mixed, tmp_path, run):
 
 def test_the_photos_own_folder_may_be_the_output(photos):
     assert [predict(photos, photos, ALL) for _ in range(2)] == [(2, 0), (0, 2)]
+
+
+def test_outputs_among_labelme_files_are_not_taken_for_unlabelled_pictures(tmp_path):
+    predict(write_labelme(tmp_path), tmp_path / "out", ("overlay", "coco", "yolo"))
+    assert len(read_all(tmp_path, stuff=())[0].records) == 1
 
 
 def test_a_panoptic_folder_reads_back_with_its_pictures(photos, tmp_path):

@@ -226,7 +226,7 @@ def _json_files(folder: Path) -> list[Path]:
     named = [file for file in listed if re.search("(?i)panoptic|instances|annotations", file.name)]
     if named := [f for f in named if not (is_prediction_file(f) or mentions(f, '"shapes"'))]:
         # `predict` writes its instances twice. They are one set until either is changed.
-        is_twin = len(named) == 2 and filecmp.cmp(*named, shallow=False)
+        is_twin = len(named) == 2 and filecmp.cmp(named[0], named[1], shallow=False)
         return named[:1] if is_twin and not _names_a_split(named[0]) else named
     if any(mentions(file, '"shapes"') for file in listed):
         return []

@@ -66,7 +66,7 @@ class Labelme(ShapeFormat):
         files = find_files(path, JSON)
         names = [name_in(path, file) for file in files]
         namesakes = find_pictures(names, options.images or path)
-        records, without_area = [], []
+        records, skipped = [], []
         drafts: set[str] = set()
         problems: list[Problem] = []
         marks: set[tuple[str, bool]] = set()  # a class, and whether a shape's flag calls it stuff
@@ -80,8 +80,12 @@ class Labelme(ShapeFormat):
                 if namesake or mentions(file, '"shapes"'):  # others are not our concern
                     problems += problems_in(error, file)
                 continue
-            shapes = [shape for entry in content.shapes if (shape := _read_shape(entry))]
-            without_area += [file.name] * (len(content.shapes) - len(shapes))
+            shapes = []
+            for entry in content.shapes:
+                if shape := _read_shape(entry):
+                    shapes.append(shape)
+                else:
+                    skipped.append(f"{entry.shape_type or 'polygon'!r} in {file.name}")
             drafts |= {name} if is_draft(parsed) else set()
             marks |= {
                 (name_key(shape.label), shape.flags["stuff"] is True)
@@ -113,7 +117,8 @@ class Labelme(ShapeFormat):
         if labels.things and not (options.tells_stuff or marks):
             names = [category.name for category in labels.things]
             problems.append(needs_stuff(path, "labelme files mark no classes as stuff", names))
-        notes = counted(len(without_area), "Skipped points and lines", dict.fromkeys(without_area))
+        what = "Skipped points, lines and shapes of unknown types"
+        notes = counted(len(skipped), what, dict.fromkeys(skipped))
         files_named = sorted(f"{name}.json" for name in drafts)
         notes += counted(
             len(drafts), "Files that are still the model's own", files_named, len(drafts)
@@ -143,6 +148,8 @@ def _own_pictures(folder: Path, json_files: list[Path]) -> list[Path]:
     """The pictures, without those that `predict` wrote among them."""
     predictions = [file for file in json_files if is_prediction_file(file)]
     outputs = [output for file in predictions for output in prediction_folders(file)]
+    outs = [state.parent for state in folder.rglob(".sunet")]
+    outputs += [out / name for out in outs for name in ("overlays", "panoptic", "images", "yolo")]
     return [file for file in find_files(folder) if not any(map(file.is_relative_to, outputs))]
 
 
@@ -156,7 +163,7 @@ def _find_picture(file: Path, content: _File, namesake: Path | None, images: Pat
 
 
 def _read_shape(entry: _Shape) -> Shape | None:
-    kind, label = entry.shape_type or "polygon", entry.label.strip()
+    kind, label = (entry.shape_type or "polygon").strip().lower(), entry.label.strip()
     if len(entry.points) < AREAS.get(kind, math.inf):
         return None
     trace = partial(_trace, kind, np.array(entry.points), entry.mask or "")
