@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from fractions import Fraction
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, Any, NamedTuple, cast
 
 import av
 import numpy as np
@@ -119,7 +119,7 @@ class VideoWriter:
     ) -> None:
         self._container = av.open(file, "w", format="mp4")
         self._stream: Any = self._container.add_stream(CODEC, rate, CODEC_OPTIONS, time_base=TICK)
-        self._encoder: Any = self._stream.codec_context
+        self._encoder = cast(Any, self._stream.codec_context)
         self._encoder.colorspace = 5  # BT.601, by which RGB is converted
         self._encoder.sample_aspect_ratio = Fraction(pixel_aspect)
         self._rate = Fraction(rate)
