@@ -10,7 +10,7 @@ from torch import nn
 
 from sunet.checkpoint.conventions import TORCHVISION
 from sunet.checkpoint.weights import read_weights
-from sunet.config import as_overrides
+from sunet.config import apply_overrides
 from sunet.utils.devices import choose_precision, default_device
 from sunet.utils.system import keep_freed_memory
 
@@ -26,7 +26,7 @@ def peer_config() -> CfgNode:
     cfg = get_cfg()
     zoo = files(detectron2) / "model_zoo" / "configs" / "COCO-PanopticSegmentation"
     cfg.merge_from_file(str(zoo / "panoptic_fpn_R_50_1x.yaml"))
-    cfg.merge_from_list(as_overrides(TORCHVISION.overrides()))
+    apply_overrides(cfg, TORCHVISION.overrides())
     cfg.MODEL.ROI_HEADS.NUM_CLASSES, cfg.MODEL.SEM_SEG_HEAD.NUM_CLASSES = 8, 12
     cfg.MODEL.WEIGHTS, cfg.MODEL.DEVICE = "", default_device()
     return cfg

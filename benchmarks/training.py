@@ -21,7 +21,6 @@ from torch.utils.flop_counter import FlopCounterMode
 import sunet
 from benchmarks.harness import Setup, flops_per_second, isolated, peak_megabytes, seconds, show
 from benchmarks.peer import USUAL_WIDTHS, peer_config, prepare_peer
-from sunet.config import as_overrides
 from sunet.data.augmentation import build_augmentations
 from sunet.data.catalog import open_dataset
 from sunet.data.records import read_truth
@@ -85,7 +84,7 @@ def _time_step(
             "OUTPUT_DIR": setup.scratch / "run",
         }
     )
-    cfg = sunet.get_config(config, as_overrides(settings))
+    cfg = sunet.get_config(config, settings)
     seed_all_rng(0)
     step = our_step(cfg) if side == "ours" else _peer_step(cfg, side == "tuned peer", setup.scratch)
     with EventStorage():

@@ -1,4 +1,4 @@
-# SUNet for small data sets, and the default of `sunet train`.
+# SUNet for small data sets, on a ResNet.
 _BASE_: ["sunet_R50_cityscapes.yaml", "base_finetune.yaml"]
 MODEL:
   WEIGHTS: "timm/resnet50.a1_in1k"

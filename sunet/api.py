@@ -15,6 +15,7 @@ from typing import Any
 from sunet.checkpoint.seen import seen_pictures
 from sunet.checkpoint.sharing import export_weights
 from sunet.config import ConfigSource, Overrides, as_dict
+from sunet.config.node import as_names
 from sunet.data.checks import open_labelled
 from sunet.data.records import ReadOptions
 from sunet.data.splits import unseen_part
@@ -139,7 +140,7 @@ def predict(
         with_switches(overrides, conf, scale, tta, compile),
     )
     job = partial(
-        _predict, model, config, changes, _names(inputs), Path(out), _listed(save), reading
+        _predict, model, config, changes, _names(inputs), Path(out), as_names(save), reading
     )
     launch(job, cluster, changes.get("MODEL.DEVICE", default_device()))
     return Path(out)
@@ -238,15 +239,10 @@ def _options(reading: dict[str, Any], **fixed: Any) -> ReadOptions:
     """The data keywords as Python users write them: `stuff` may also be "road,sky"."""
     values = {name: value for name, value in reading.items() if value is not None}
     if "stuff" in values:
-        values["stuff"] = _listed(values["stuff"])
+        values["stuff"] = as_names(values["stuff"])
     if "images" in values:
         values["images"] = Path(values["images"])
     return ReadOptions(**values, **fixed)
-
-
-def _listed(words: str | Iterable[str]) -> tuple[str, ...]:
-    words = words.split(",") if isinstance(words, str) else words
-    return tuple(word.strip() for word in words if word.strip())
 
 
 def _names(sources: Source | Iterable[Source]) -> list[str]:

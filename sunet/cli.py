@@ -23,9 +23,9 @@ from sunet.engine.launch import Cluster, launch
 from sunet.engine.starting_config import DEFAULT_CONFIG
 from sunet.evaluation.tables import without_nan
 from sunet.inference.writers import DEFAULT_KINDS, WRITERS
-from sunet.utils.errors import InputError, Stopped
+from sunet.utils.errors import InputError
 from sunet.utils.logs import ignore_others_warnings, log_to_terminal
-from sunet.utils.system import import_modules, keep_freed_memory
+from sunet.utils.system import handling, import_modules, keep_freed_memory, stop
 
 DATA = "a data set: a folder, a label file or a registered name"
 MODEL = "a file, a run's folder, a URL, hf://OWNER/REPO/FILE, or coco"
@@ -172,20 +172,17 @@ def _positive(text: str) -> int:
 @contextmanager
 def _as_a_command(stream: TextIO) -> Iterator[None]:
     """Make the settings that are a program's to make, and a library's to leave alone."""
-
-    def stop(number: int, _frame: object) -> None:
-        raise Stopped(number)
-
     keep_freed_memory()
     if reconfigure := getattr(sys.stdout, "reconfigure", None):  # A terminal may lack "×" or "é".
         reconfigure(errors="backslashreplace")
-    previous = signal.signal(signal.SIGTERM, stop)
-    try:
-        with warnings.catch_warnings(), log_to_terminal(stream), _plain_errors():
-            ignore_others_warnings()
-            yield
-    finally:
-        signal.signal(signal.SIGTERM, previous)
+    with (
+        handling([signal.SIGTERM], stop),
+        warnings.catch_warnings(),
+        log_to_terminal(stream),
+        _plain_errors(),
+    ):
+        ignore_others_warnings()
+        yield
 
 
 @contextmanager
@@ -200,7 +197,7 @@ def _plain_errors() -> Iterator[None]:
         sys.exit(
             f"error: {error.filename}: {error.strerror}" if names_a_file else f"error: {error}"
         )  # type: ignore[union-attr]
-    except KeyboardInterrupt as stop:
+    except KeyboardInterrupt as interrupt:
         # Under torchrun only the main process fails, or it would be killed while it saves.
         is_main = os.environ.get("RANK", "0") == "0"
-        sys.exit(128 + getattr(stop, "signal", signal.SIGINT) if is_main else 0)
+        sys.exit(128 + getattr(interrupt, "signal", signal.SIGINT) if is_main else 0)

@@ -5,6 +5,7 @@ from detectron2.config import CfgNode
 
 import sunet
 from sunet.config import config_for_set
+from sunet.data.splits import read_options
 from sunet.engine.plan import plan_run
 from tests.support import TINY, write_panoptic
 
@@ -115,10 +116,16 @@ def test_what_the_user_sets_holds_however_it_is_set(tmp_path, way, size):
 
 @pytest.mark.parametrize("typed", ["road,sky", "road, sky", "[road,sky]", "['road', 'sky']"])
 def test_names_may_be_listed_with_commas(typed):
-    assert sunet.get_config("sunet_R50_coco", ["SUNET.DATA.STUFF", typed]).SUNET.DATA.STUFF == [
-        "road",
-        "sky",
-    ]
+    by_flag, by_list = (
+        sunet.get_config("sunet_R50_coco", ["SUNET.DATA.STUFF", typed]),
+        sunet.get_config("sunet_R50_coco"),
+    )
+    by_list.merge_from_list(["SUNET.DATA.STUFF", typed])
+    assert (
+        read_options(by_flag, "train").stuff
+        == read_options(by_list, "train").stuff
+        == ("road", "sky")
+    )
 
 
 def test_a_file_may_turn_the_held_out_share_off(tmp_path):

@@ -98,7 +98,7 @@ def test_pretrained_weights_for_a_host_must_match_its_input():
         sunet.load_pretrained(model, cfg)
 
 
-def test_importing_changes_no_global_state():
+def test_importing_registers_the_parts_and_changes_no_global_state():
     script = """
 import logging, os, random, signal, warnings, numpy, torch, PIL.Image
 import detectron2.data, detectron2.modeling, detectron2.checkpoint, cv2
@@ -113,6 +113,8 @@ def state():
 before = state()
 import sunet
 assert state() == before
+for kind in ("pb_resnet", "efficientnet", "efficientnet_cn", "pyramid"):
+    assert f"build_{kind}_backbone" in detectron2.modeling.BACKBONE_REGISTRY
 """
     assert subprocess.run([sys.executable, "-c", script], cwd=ROOT).returncode == 0
 

@@ -22,8 +22,7 @@ def with_classes(
     other class. Weights that do not name their classes lose their classifiers.
 
     Args:
-        heirs: for each category id of `labels` that has one, the semantic channel of the class in
-            the weights whose rows it takes.
+        heirs: maps a category id of `labels` to the position of the old class that it continues.
     """
     tensors, old = dict(weights.tensors), weights.labels
     for name, (axis, per_stuff, per_thing) in _class_axes(cfg).items():
@@ -45,7 +44,7 @@ def with_classes(
 
 
 def _semantic_rows(sources: list[int | None], old: Numbering, new: Numbering) -> list[int | None]:
-    """For each of the new classes, the old one that it continues -> the same for a head's rows."""
+    """For each row of the new semantic head, the old row to copy. `sources` says so by class."""
     if new.merged_things:
         sources = [*sources[: new.num_stuff], old.num_stuff if old.merged_things else None]
     rows = [c if c is None else int(old.to_head(old.channels(torch.tensor(c)))) for c in sources]

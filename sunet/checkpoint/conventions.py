@@ -7,7 +7,8 @@ from detectron2.config import CfgNode
 from torch import Tensor
 
 KEYS = ("INPUT.FORMAT", "MODEL.PIXEL_MEAN", "MODEL.PIXEL_STD", "MODEL.RESNETS.STRIDE_IN_1X1")
-# This ratio is about 4 for torchvision's and timm's ResNets, and 13,000 for unscaled pixels.
+# The stem's output variance over its squared weights is about 4 for
+# torchvision's and timm's ResNets, and 13,000 for unscaled pixels.
 UNSCALED_VARIANCE = 200
 
 

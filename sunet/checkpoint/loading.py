@@ -81,7 +81,7 @@ def warm_start(model: nn.Module, weights: Weights) -> None:
 
 
 def _without_neck(name: str, state: dict[str, Tensor]) -> str:
-    """Such a model has its ResNet as `backbone`, or the last stage in its ROI heads."""
+    """A model without a neck has its ResNet as `backbone`, and may have res5 in its ROI heads."""
     in_heads = name.replace(BOTTOM_UP, "roi_heads.")
     return in_heads if in_heads in state else name.replace(BOTTOM_UP, "backbone.")
 

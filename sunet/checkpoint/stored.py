@@ -41,8 +41,11 @@ class Description:
         values = config_to_dict(self.cfg)
         config = {key: v for key, v in values.items() if not key.startswith(PRIVATE_KEYS)}
         config[PER_SET] = [[path_ending(str(name)), *rest] for name, *rest in config[PER_SET]]
-        if not config["MODEL.WEIGHTS"].startswith("timm/"):  # A URL may hold a password.
-            config["MODEL.WEIGHTS"] = PurePath(config["MODEL.WEIGHTS"].partition("?")[0]).name
+        for key in ("MODEL.WEIGHTS", "SUNET.BACKBONE.DETAIL_WEIGHTS"):
+            if not config[key].startswith(
+                "timm/"
+            ):  # It is a path, or a URL with perhaps a password.
+                config[key] = PurePath(config[key].partition("?")[0]).name
         return {
             "format_version": FORMAT_VERSION,
             "config": config,

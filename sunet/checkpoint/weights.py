@@ -87,6 +87,8 @@ def read_content(source: str, path: Path) -> dict[str, Any]:
         raise InputError(
             f"{source}: not a weights file, or one with Python objects, which could run code"
         ) from None
+    except MemoryError:
+        raise
     except Exception as error:  # Each loader has its own errors for a damaged file.
         cause = str(error).split(".")[0] or type(error).__name__
         raise InputError(f"{source}: damaged, or not a weights file ({cause})") from None

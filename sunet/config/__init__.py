@@ -11,7 +11,7 @@ from sunet.config.files import (
     shipped_configs,
 )
 from sunet.config.keys import add_sunet_config
-from sunet.config.node import apply_overrides, as_dict, as_overrides
+from sunet.config.node import apply_overrides, as_dict
 from sunet.config.resolution import config_for_set, resolve
 
 __all__ = [
@@ -21,7 +21,6 @@ __all__ = [
     "add_sunet_config",
     "apply_overrides",
     "as_dict",
-    "as_overrides",
     "config_for_set",
     "config_from_dict",
     "config_to_dict",

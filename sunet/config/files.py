@@ -9,7 +9,7 @@ import yaml
 from detectron2.config import CfgNode, get_cfg
 
 from sunet.config.keys import add_sunet_config
-from sunet.config.node import PER_SET, Config, apply_overrides, flatten, set_value
+from sunet.config.node import PER_SET, Config, apply_overrides, flatten, set_value, with_implied
 from sunet.utils.devices import default_device, default_workers
 from sunet.utils.errors import InputError
 
@@ -84,7 +84,7 @@ def _defaults() -> Config:
 
 def _merge(cfg: Config, values: dict[str, Any], source: str) -> None:
     """Lay one file's own values over the config."""
-    for key, value in _lists_of_keys_last(values):
+    for key, value in _lists_of_keys_last(with_implied(values)):
         set_value(cfg, key, value, source)
     if values.get("SUNET.NEEDS_WEIGHTS") and not cfg.MODEL.WEIGHTS:  # The user is yet to set them.
         cfg.SUNET.AUTO = [*cfg.SUNET.AUTO, "MODEL.WEIGHTS"]
@@ -93,7 +93,7 @@ def _merge(cfg: Config, values: dict[str, Any], source: str) -> None:
 
 
 def _lists_of_keys_last(values: Mapping[str, Any]) -> list[tuple[str, Any]]:
-    """The values that come with these lists must not take their keys off them."""
+    """Assigning to a key takes it off `SUNET.AUTO` and `PER_SET`, so those are assigned last."""
     return sorted(values.items(), key=lambda pair: pair[0] in ("SUNET.AUTO", PER_SET))
 
 

@@ -26,8 +26,8 @@ def add_sunet_config(cfg: CfgNode) -> None:
     # Training notes here the [height, width] of its typical picture, and of its largest one.
     node.INPUT.TRAINED_ON = []
     node.INPUT.OUTLINES = 0.0  # It also notes the length of its labels' outlines, per pixel.
-    # What would give a picture's objects the size that they have in the training pictures: 1 for a
-    # wider view, and 0.25 for a picture four times as sharp. At 0 it is found out.
+    # The factor that makes a new picture as sharp as those of training: 1 for a wider view, and
+    # 0.25 for a picture four times as sharp. At 0 it is found out for each picture.
     node.INPUT.SCALE = 0.0
     node.INPUT.TILE = 1024  # What is too large for the network is cut into tiles of this side.
     node.INPUT.SCALE_RANGE = []  # [low, high]: scale at random, then crop to the size before.

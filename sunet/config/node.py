@@ -5,7 +5,7 @@ key in any way, by a file, a flag, an attribute or `merge_from_list`, takes it o
 """
 
 import pickle
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -44,13 +44,13 @@ class Config(CfgNode):
             dict.__setitem__(ours.DATA, "PER_SET", per_set)
 
     def __deepcopy__(self, _memo: Any) -> "Config":
-        # `deepcopy` would assign each value to a copy that is watched already, and pickle does not.
+        # `deepcopy` would assign every value to the copy, and so empty its SUNET.AUTO.
         return pickle.loads(pickle.dumps(self))
 
 
 def apply_overrides(cfg: CfgNode, overrides: Sequence[Any] | Mapping[str, Any]) -> None:
-    """Set `[KEY, VALUE, ...]` or `{KEY: VALUE}`, with the values as Python has or people type them."""
-    for key, value in as_dict(overrides).items():
+    """Set `[KEY, VALUE, ...]` or `{KEY: VALUE}`, with Python's values or with typed text."""
+    for key, value in with_implied(as_dict(overrides)).items():
         set_value(cfg, key, value)
 
 
@@ -63,9 +63,18 @@ def as_dict(overrides: Sequence[Any] | Mapping[str, Any]) -> dict[str, Any]:
     return dict(zip(overrides[::2], overrides[1::2]))
 
 
-def as_overrides(values: Mapping[str, Any]) -> list[Any]:
-    """{KEY: VALUE} -> [KEY, VALUE, ...]"""
-    return [item for pair in values.items() for item in pair]
+def as_names(names: str | Iterable[Any]) -> tuple[str, ...]:
+    """A list of names, or "road,sky" or "[road, sky]" as people type one."""
+    listed = CfgNode._decode_cfg_value(names)
+    if not isinstance(listed, Iterable) or isinstance(listed, str):
+        listed = str(listed).strip("[]").split(",")
+    return tuple(name for name in (str(entry).strip() for entry in listed) if name)
+
+
+def with_implied(values: Mapping[str, Any]) -> dict[str, Any]:
+    """A limit on detections that the user gives holds, so crowds may not raise it."""
+    implied = {"SUNET.MORE_OBJECTS": "never"} if "TEST.DETECTIONS_PER_IMAGE" in values else {}
+    return implied | dict(values)
 
 
 def flatten(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -86,9 +95,10 @@ def set_value(cfg: CfgNode, key: str, value: Any, source: str = "") -> None:
     if not isinstance(node, CfgNode) or leaf not in node or isinstance(node[leaf], CfgNode):
         raise InputError(f"{source}{key} is not a config key")
     if key == "SUNET.DATA.STUFF":  # None, or a list of names
-        node[leaf] = None if value in (None, "None") else _parse(value, [""])
+        node[leaf] = None if value in (None, "None") else list(as_names(value))
         return
-    default, parsed = node[leaf], _parse(value, node[leaf])
+    is_one_path = key.startswith("DATASETS.") and isinstance(value, str) and value[:1] not in "[("
+    default, parsed = node[leaf], _parse([value] if is_one_path else value, node[leaf])
     if default is not None and type(parsed) is not type(default):
         raise InputError(f"{source}{key} takes a value like {default!r}, not {value!r}")
     node[leaf] = parsed
@@ -109,8 +119,7 @@ def _parse(value: Any, default: Any) -> Any:
     if isinstance(parsed, str):
         if default and not isinstance(default[0], str):
             return value
-        names = [parsed] if Path(parsed).exists() and parsed else parsed.strip("[]()").split(",")
-        parsed = [name.strip() for name in names if name.strip()]
+        parsed = list(as_names(parsed))
     items = parsed if isinstance(parsed, list | tuple) else [parsed]
     if default and isinstance(default[0], str):
         return type(default)(map(str, items))

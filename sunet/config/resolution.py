@@ -34,13 +34,19 @@ def resolve(cfg: CfgNode, offers: Mapping[str, Mapping[str, Any]]) -> None:
     cfg.SUNET.AUTO, cfg.SUNET.DATA.PER_SET = auto, per_set
 
 
-def fitted_schedule(cfg: CfgNode, steps: int) -> dict[str, Any]:
-    """The config's decays and warm-up, scaled from its `SOLVER.MAX_ITER` to `steps`."""
+def fitted_schedule(cfg: CfgNode, steps: int, is_trained: bool) -> dict[str, Any]:
+    """The config's decays and warm-up, scaled from its `SOLVER.MAX_ITER` to `steps`.
+
+    Args:
+        is_trained: the run starts from a trained model, which a few sudden steps would ruin.
+    """
     solver = cfg.SOLVER
     ratio = steps / max(solver.MAX_ITER, 1)
     decays = {round(step * ratio) for step in solver.STEPS}
     # A short run still needs its first hundred steps to be gentle, or else a fifth of them.
-    useful = max(round(solver.WARMUP_ITERS * ratio), min(100, steps // 5))
+    useful = max(
+        round(solver.WARMUP_ITERS * ratio), min(100, steps // 5), min(20, steps) * is_trained
+    )
     return {
         "SOLVER.STEPS": sorted(step for step in decays if 0 < step < steps),
         "SOLVER.WARMUP_ITERS": min(solver.WARMUP_ITERS, useful),
@@ -50,7 +56,8 @@ def fitted_schedule(cfg: CfgNode, steps: int) -> dict[str, Any]:
 def config_for_set(cfg: CfgNode, *names: str) -> CfgNode:
     """A copy with the `SUNET.DATA.PER_SET` values of the data set that has these names."""
     own = cfg.clone()
-    # A checkpoint knows a data set's path only by its end.
+    # A part of a set has a note after its name, and a checkpoint knows only a path's end.
+    names += tuple(name.rpartition(" (")[0] for name in names if name.endswith(")"))
     known = {*names, *map(path_ending, names)}
     for entry in cfg.SUNET.DATA.PER_SET:
         if len(entry) != 3:

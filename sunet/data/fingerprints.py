@@ -54,7 +54,10 @@ class Gallery:
         views = [
             np.rot90(p, turns, (1, 2)) for p in (prints, prints[:, ::-1]) for turns in range(4)
         ]
-        return np.any([_unit_vectors(v) @ self._vectors.T >= likeness for v in views], axis=0)
+        cosines = _unit_vectors(np.concatenate(views)) @ self._vectors.T
+        return (
+            (cosines >= likeness).reshape(len(views), len(prints), len(self._vectors)).any(axis=0)
+        )
 
     def holds(self, prints: np.ndarray, likeness: float = COPY) -> np.ndarray:
         """(M,) bool: whether each picture has a copy here."""

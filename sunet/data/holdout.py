@@ -13,7 +13,7 @@ from sunet.data.records import Dataset, read_truth
 from sunet.utils.system import map_in_threads
 
 MOST_HELD_OUT = 1000
-MOST_DECODED = 2000  # A share of more images than this has the classes anyway.
+MOST_DECODED = 2000  # In a larger set, the held-out share has nearly every class by chance.
 
 
 def held_out_count(images: int, share: float) -> int:
@@ -70,15 +70,17 @@ def _groups(dataset: Dataset, prints: np.ndarray, likeness: float) -> Iterator[s
     """Each picture with its copies, and theirs, in the order of a hash of the names."""
     records, gallery = dataset.records, Gallery(prints)
     # Roboflow names each augmented copy after its original, then ".rf." and a hash.
-    originals = np.array([re.sub(r"\.rf\.[0-9a-f]{32}$", "", r["name"]) for r in records])
+    names = [re.sub(r"\.rf\.[0-9a-f]{32}$", "", record["name"]) for record in records]
+    originals = np.unique(names, return_inverse=True)[1]
     grouped: set[int] = set()
     hashes = [hashlib.sha256(ascii(record["name"]).encode()).digest() for record in records]
     for first in sorted(range(len(records)), key=hashes.__getitem__):
         group, found = set[int](), {first} - grouped
         while found:
             group |= found
-            alike = gallery.copies_of(prints[list(found)], likeness).any(axis=0)
-            alike |= np.isin(originals, originals[list(found)])
+            alike = np.isin(originals, originals[list(found)])
+            if prints[list(found)].any():
+                alike |= gallery.copies_of(prints[list(found)], likeness).any(axis=0)
             found = set(np.flatnonzero(alike).tolist()) - group
         if group:
             grouped |= group

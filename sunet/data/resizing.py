@@ -45,14 +45,16 @@ def build_resizing(cfg: CfgNode, is_train: bool) -> list[T.Augmentation]:
     stock, ours = cfg.INPUT, cfg.SUNET.INPUT
     sides = stock.MIN_SIZE_TRAIN if is_train else stock.MIN_SIZE_TEST
     style = stock.MIN_SIZE_TRAIN_SAMPLING if is_train else "choice"
+    limit = [LimitLongSide(ours.MAX_SIDE)] if ours.MAX_SIDE else []
     if ours.SAME_SCALE:
         if not ours.TRAINED_ON:
             raise InputError("SUNET.INPUT.SAME_SCALE needs the size in SUNET.INPUT.TRAINED_ON")
-        resize = SameScale(ResizeShortestEdge(sides, sample_style=style), ours.TRAINED_ON[0])
-    else:
-        longest = stock.MAX_SIZE_TRAIN if is_train else stock.MAX_SIZE_TEST
-        resize = ResizeShortestEdge(sides, longest, style)
-    return [LimitLongSide(ours.MAX_SIDE), resize] if ours.MAX_SIDE else [resize]
+        return [
+            SameScale(ResizeShortestEdge(sides, sample_style=style), ours.TRAINED_ON[0]),
+            *limit,
+        ]
+    longest = stock.MAX_SIZE_TRAIN if is_train else stock.MAX_SIZE_TEST
+    return [*limit, ResizeShortestEdge(sides, longest, style)]
 
 
 def prediction_scale(cfg: CfgNode, height: int, width: int) -> float:

@@ -7,13 +7,15 @@ from pathlib import Path
 import numpy as np
 from detectron2.config import CfgNode
 
+from sunet.config.node import as_names
 from sunet.data.catalog import open_dataset, open_datasets, own_validation_split
 from sunet.data.checks import check_before_training, check_stuff_names, labelled_part
 from sunet.data.fingerprints import SIMILAR, Gallery, fingerprints
 from sunet.data.holdout import choose_held_out
 from sunet.data.records import Dataset, ReadOptions
 from sunet.structures.joint_labels import common_name, join
-from sunet.structures.labels import LabelSpace
+from sunet.structures.labels import UNLABELLED, LabelSpace
+from sunet.structures.standard_labels import coco_labels
 from sunet.utils.errors import name_some
 
 logger = logging.getLogger(__name__)
@@ -40,7 +42,7 @@ def read_options(cfg: CfgNode, split: str, known: LabelSpace | None = None) -> R
     values = {f.name: data[f.name.upper()] for f in fields(ReadOptions) if f.name.upper() in data}
     images = data.IMAGES if split == "train" else data.VAL_IMAGES
     values["images"] = Path(images) if images else None
-    values["stuff"] = None if data.STUFF is None else tuple(data.STUFF)
+    values["stuff"] = None if data.STUFF is None else as_names(data.STUFF)
     return ReadOptions(split=split, known=known, **values)
 
 
@@ -49,7 +51,7 @@ def open_splits(cfg: CfgNode, seen: np.ndarray, start: LabelSpace | None = None)
 
     Args:
         seen: the fingerprints of the pictures that the starting weights were trained on.
-        start: the classes of those weights. Their stuff stays stuff, where the files do not say.
+        start: the classes of those weights.
     """
     train = open_train_sets(cfg, start)
     labels = join([dataset.labels for dataset in train])
@@ -59,7 +61,9 @@ def open_splits(cfg: CfgNode, seen: np.ndarray, start: LabelSpace | None = None)
     prints = [fingerprints(dataset.records) for dataset in train]
     if not validation and cfg.SUNET.DATA.HOLDOUT:
         for n, dataset in enumerate(train):
-            if own := own_validation_split(dataset, read_options(cfg, "val", dataset.labels)):
+            options = _validation_options(cfg, dataset.labels)
+            images = options.images or read_options(cfg, "train").images
+            if own := own_validation_split(dataset, replace(options, images=images)):
                 logger.info(f"No --val was given: validating on the val split in {dataset.name}")
                 validation.append(labelled_part(own))
                 continue
@@ -75,28 +79,40 @@ def open_splits(cfg: CfgNode, seen: np.ndarray, start: LabelSpace | None = None)
 
 
 def open_train_sets(cfg: CfgNode, start: LabelSpace | None = None) -> list[Dataset]:
-    options = given = read_options(cfg, "train")
-    if start:
+    """Where the files do not mark their stuff, that of the `start` classes stays stuff."""
+    given = read_options(cfg, "train")
+    datasets = open_datasets(cfg.DATASETS.TRAIN, given)
+    # COCO's stuff has names such as "fruit", which are more likely a user's things, so it counts
+    # only where nothing else tells. An empty --stuff says that there is none.
+    is_told = given.stuff is not None or not any(dataset.problems for dataset in datasets)
+    if start and given.stuff != () and not (is_told and start == coco_labels()):
         names = [name for c in start.stuff for name in (c.name, common_name(c.name))]
-        options = replace(options, stuff=(*(given.stuff or ()), *names))
-    datasets = open_datasets(cfg.DATASETS.TRAIN, options)
+        options = replace(given, stuff=(*(given.stuff or ()), *names))
+        datasets = open_datasets(cfg.DATASETS.TRAIN, options)
     check_stuff_names(datasets, replace(given, known=start))
     return [labelled_part(dataset) for dataset in datasets]
 
 
 def open_test_sets(cfg: CfgNode, known: LabelSpace) -> list[Dataset]:
     """Pictures that are not where their layout says are also sought beside those for training."""
-    options = read_options(cfg, "val", known)
-    if options.stuff is not None:
-        options = replace(options, stuff=(*options.stuff, *(c.name for c in known.stuff)))
-    datasets = []
+    options, datasets = _validation_options(cfg, known), []
     for dataset in open_datasets(cfg.DATASETS.TEST, options) if cfg.DATASETS.TEST else ():
         lost = not any(Path(record["file_name"]).is_file() for record in dataset.records[:10])
         if lost and cfg.SUNET.DATA.IMAGES and not options.images:
             beside = replace(options, images=Path(cfg.SUNET.DATA.IMAGES))
             dataset = open_dataset(dataset.name, beside)
+        if not dataset.lists_classes:  # A false object counts, even if no true one is of its class.
+            categories = (known.by_id | dataset.labels.by_id).values()
+            labels = LabelSpace(set(categories) - {UNLABELLED}, dataset.labels.background)
+            dataset = replace(dataset, labels=labels)
         datasets.append(labelled_part(dataset))
     return datasets
+
+
+def _validation_options(cfg: CfgNode, known: LabelSpace) -> ReadOptions:
+    """What is stuff in training is stuff in validation."""
+    options = read_options(cfg, "val", known)
+    return replace(options, stuff=(*(options.stuff or ()), *(c.name for c in known.stuff)))
 
 
 def unseen_part(dataset: Dataset, seen: np.ndarray, keep_all: bool = False) -> Dataset:

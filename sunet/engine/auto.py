@@ -26,7 +26,7 @@ VALIDATION_OVERHEAD = 3  # Copying and saving the model costs about this many st
 # These are the keys that the data has a say in, or their beginnings.
 KEYS = (
     *("INPUT.MIN_SIZE_", "INPUT.CROP.", "SUNET.INPUT.", "MODEL.PANOPTIC_FPN."),
-    *("MODEL.RPN.", "MODEL.ROI_HEADS.", "SOLVER.MAX_ITER", "TEST."),
+    *("MODEL.ROI_HEADS.", "SOLVER.MAX_ITER", "TEST."),
 )
 
 
@@ -74,18 +74,22 @@ def _test_size(cfg: CfgNode, found: Statistics) -> int:
     return round(min(zoom, allowed) * found.short_side)
 
 
-def _limits_for_crowds(cfg: CfgNode, found: Statistics, zoom: float, pixels: float) -> dict[str, int]:
+def _limits_for_crowds(
+    cfg: CfgNode, found: Statistics, zoom: float, pixels: float
+) -> dict[str, int]:
     """The recipe's own limits, raised where the pictures have more objects than they allow for."""
     in_crop = found.objects_per_pixel / zoom**2 * min(pixels, CROP_PIXELS)
     regions = min(2 ** math.ceil(math.log2(max(4 * in_crop, 1))), MOST_REGIONS)
     return {
-        "MODEL.ROI_HEADS.BATCH_SIZE_PER_IMAGE": max(cfg.MODEL.ROI_HEADS.BATCH_SIZE_PER_IMAGE, regions),
+        "MODEL.ROI_HEADS.BATCH_SIZE_PER_IMAGE": max(
+            cfg.MODEL.ROI_HEADS.BATCH_SIZE_PER_IMAGE, regions
+        ),
         "TEST.DETECTIONS_PER_IMAGE": max(cfg.TEST.DETECTIONS_PER_IMAGE, found.most_objects),
     }
 
 
 def _validation_period(cfg: CfgNode, data: Splits, steps: int, picture_pixels: float) -> int:
-    """As often as a tenth of the run's time allows, going by pixels so that every run is alike."""
+    """The steps between validations. Costs are reckoned in pixels, not timed, so runs repeat."""
     crop = cfg.INPUT.CROP
     crop_pixels = math.prod(crop.SIZE) if crop.ENABLED and crop.TYPE == "absolute" else math.inf
     step = STEP_PASSES * cfg.SOLVER.IMS_PER_BATCH * min(picture_pixels, crop_pixels)

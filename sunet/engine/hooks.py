@@ -3,16 +3,16 @@
 import datetime
 import logging
 import signal
-import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from detectron2.engine import HookBase
 from detectron2.utils import comm
 
 from sunet.utils.errors import Stopped
+from sunet.utils.system import STOP_SIGNALS, handling
 
 logger = logging.getLogger(__name__)
 
@@ -24,13 +24,10 @@ class SaveOnSignal(HookBase):
         self.save = save
         self.received = 0
         self.stops_at_once = False
-        self.previous: dict[int, Any] = {}
+        self.handlers = ExitStack()
 
     def before_train(self) -> None:
-        if threading.current_thread() is threading.main_thread():
-            self.previous = {
-                n: signal.signal(n, self._note) for n in (signal.SIGINT, signal.SIGTERM)
-            }
+        self.handlers.enter_context(handling(STOP_SIGNALS, self._note))
 
     def _note(self, number: int, _frame: Any) -> None:
         # A launcher passes its own signal on, so among several processes a second one is usual.
@@ -62,8 +59,7 @@ class SaveOnSignal(HookBase):
         raise Stopped(number)
 
     def after_train(self) -> None:
-        for number, handler in self.previous.items():
-            signal.signal(number, handler)
+        self.handlers.close()
 
 
 class Progress(HookBase):

@@ -10,7 +10,7 @@ from sunet.engine.plan import Plan
 from sunet.inference.trained_model import TrainedModel
 from sunet.structures.joint_labels import find_channels
 from sunet.structures.labels import UNLABELLED, Category, LabelSpace
-from sunet.utils.errors import name_some
+from sunet.utils.errors import InputError, name_some
 
 logger = logging.getLogger(__name__)
 
@@ -50,6 +50,7 @@ def _find_renamed(
     examples: Counter[int] = Counter()
     areas: Counter[int] = Counter()
     votes: Counter[tuple[int, int]] = Counter()
+    extents: Counter[int] = Counter()  # of each old class, wherever the model sees it
     predicted = 0
     for dataset in plan.data.train:
         ours = {
@@ -65,16 +66,27 @@ def _find_renamed(
             (found,) = model.segment([model.prepare(read_record_picture(record))])
             seen_as = {segment.id: segment.category for segment in found.segments}
             for (true_id, found_id), pixels in truth.runs.overlaps(found.runs).items():
+                if found_id in seen_as:
+                    extents[seen_as[found_id]] += pixels
                 if true_id in true and found_id in seen_as:
                     areas[true[true_id]] += pixels
                     votes[true[true_id], seen_as[found_id]] += pixels
 
     renamed: dict[int, int] = {}
     for (ours_id, old_id), pixels in votes.most_common():
-        same_kind = labels.by_id[ours_id].isthing == old.by_id[old_id].isthing
-        if old_id in dropped and same_kind and 2 * pixels > areas[ours_id]:
+        if old_id not in dropped or 2 * pixels <= areas[ours_id]:
+            continue
+        category, forebear = labels.by_id[ours_id], old.by_id[old_id]
+        # Polygon files mark no stuff, so a new name is a thing's unless --stuff says otherwise.
+        is_in_doubt = labels.background and plan.cfg.SUNET.DATA.STUFF is None and category.isthing
+        if category.isthing == forebear.isthing:
             renamed[ours_id] = old.channel[old_id]
             dropped.remove(old_id)
+        elif is_in_doubt and 2 * pixels > extents[old_id]:
+            raise InputError(
+                f"{weights.source}: the new class {category.name} seems to be its stuff class "
+                f"{forebear.name}. Say which classes are stuff with --stuff NAME,..."
+            )
     return renamed
 
 
@@ -89,7 +101,7 @@ def _log_changes(
     classes = [category for category in labels.categories if category != UNLABELLED]
     gone = [c for channel, c in enumerate(old.categories) if channel not in kept.values()]
     for change, names in {
-        "kept": [category.name for category in classes if category.id in kept],
+        "kept": [described(category) for category in classes if category.id in kept],
         "new": [described(category) for category in classes if category.id not in kept],
         "dropped": [category.name for category in gone if category != UNLABELLED],
     }.items():

@@ -12,6 +12,7 @@ from torch import nn
 
 from sunet.checkpoint.loading import load_exactly, warm_start
 from sunet.checkpoint.timm_weights import for_timm_backbone
+from sunet.config import get_config
 from sunet.data.loaders import train_batches
 from sunet.engine.inheritance import inherit
 from sunet.engine.plan import Plan
@@ -28,7 +29,9 @@ DIRECT = "sem_seg_head.direct.weight"
 def initial_network(plan: Plan, cfg: CfgNode) -> PanopticRCNN:
     """`cfg` is the plan's, scaled to the number of processes."""
     torch.manual_seed(cfg.SEED)
-    network = build_network(cfg)
+    # The key means fp16 in Detectron2. That is for this run, and is not stored with the model.
+    in_fp16 = cfg.SOLVER.AMP.ENABLED and cfg.SUNET.PRECISION == "auto" and cfg.MODEL.DEVICE != "cpu"
+    network = build_network(get_config(cfg, {"SUNET.PRECISION": "fp16"} if in_fp16 else {}))
     if plan.weights is None:
         _steady_random_backbone(network)
     elif plan.resumes:

@@ -2,7 +2,6 @@
 
 import os
 import pickle
-import signal
 import socket
 import sys
 import tempfile
@@ -19,7 +18,14 @@ from detectron2.utils import comm
 
 from sunet.utils.errors import InputError, Stopped, explained_failures
 from sunet.utils.logs import ignore_others_warnings, log_to_terminal
-from sunet.utils.system import core_count, import_modules, keep_freed_memory
+from sunet.utils.system import (
+    STOP_SIGNALS,
+    core_count,
+    handling,
+    import_modules,
+    keep_freed_memory,
+    stop,
+)
 
 Result = TypeVar("Result")
 
@@ -85,17 +91,14 @@ def _wait_for(group: mp.ProcessContext) -> Exception | None:
             if process.is_alive():
                 os.kill(process.pid, number)
 
-    previous = {n: signal.signal(n, pass_on) for n in (signal.SIGINT, signal.SIGTERM)}
     try:
-        while not group.join(grace_period=10):
-            pass
+        with handling(STOP_SIGNALS, pass_on):
+            while not group.join(grace_period=10):
+                pass
     except mp.ProcessExitedException as failure:
         return ChildProcessError(str(failure))
     except mp.ProcessRaisedException as failure:
         return failure
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
     return None
 
 
@@ -108,11 +111,12 @@ def _work(
     import_modules(cluster.imports)
     file = folder / f"{local_rank:04d}"
     try:
-        with log_to_terminal(sys.stdout):
+        with log_to_terminal(sys.stdout), handling(STOP_SIGNALS, stop):
             file.write_bytes(pickle.dumps(_join(local_rank, job, cluster, on_gpu)))
     except (InputError, OSError, Stopped) as error:
         file.write_bytes(pickle.dumps(error))
-        # Only a failure makes the launcher end the others, and after a signal one is still saving.
+        # An exit status of 1 makes the launcher kill the others. After a signal they end anyway,
+        # and the main one must have time to save.
         sys.exit(0 if isinstance(error, Stopped) and local_rank else 1)
 
 

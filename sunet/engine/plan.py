@@ -3,6 +3,7 @@
 import logging
 import secrets
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from detectron2.config import CfgNode
@@ -51,9 +52,11 @@ def plan_run(cfg: CfgNode, resume: bool = False, steps: int | None = None) -> Pl
     for dataset in data.validation:
         check_overlap(data.labels, dataset.labels, dataset.name)
 
+    # The schedule is scaled from the config's own length, before that is replaced.
     offers: dict[str, dict[str, Any]] = {}
+    schedule = partial(fitted_schedule, cfg.clone(), is_trained=bool(weights and weights.labels))
     if steps:
-        offers["the number of steps"] = fitted_schedule(cfg, steps)
+        offers["the number of steps"] = schedule(steps)
         cfg.SOLVER.MAX_ITER = steps
     if checkpoint and checkpoint.config and checkpoint.labels:
         data = replace(
@@ -65,12 +68,12 @@ def plan_run(cfg: CfgNode, resume: bool = False, steps: int | None = None) -> Pl
     else:
         offers["the weights"] = settings_from_weights(weights, cfg) if weights else {}
         offers["the data"] = settings_from_data(cfg, data)
+        if "SOLVER.MAX_ITER" in cfg.SUNET.AUTO:
+            offers["the data"] |= schedule(offers["the data"]["SOLVER.MAX_ITER"])
         if cfg.SEED < 0:
             cfg.SEED = comm.all_gather(secrets.randbelow(2**31))[0]
     resolve(cfg, offers)
-    if cfg.SOLVER.AMP.ENABLED and cfg.SUNET.PRECISION == "auto" and cfg.MODEL.DEVICE != "cpu":
-        cfg.SUNET.PRECISION = "fp16"  # This is what the key means in Detectron2.
-    # A resumed run keeps the scale that it has learned, which these values are part of.
+    # A resumed run keeps what it noted of its first pictures, since its scale rests on that.
     noted = checkpoint and checkpoint.config and checkpoint.config.SUNET.INPUT
     for key, value in describe_pictures(data.train).items():
         cfg.SUNET.INPUT[key] = (noted and noted[key]) or value

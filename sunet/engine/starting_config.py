@@ -70,5 +70,9 @@ def _config_of(start: str | PathLike) -> CfgNode:
     cfg.SUNET.WRITERS = []
     cfg.SOLVER.WARMUP_ITERS = max(cfg.SOLVER.WARMUP_ITERS, WARMUP_STEPS)
     length = ("SOLVER.MAX_ITER", "TEST.EVAL_PERIOD", *SCHEDULE_KEYS)
-    cfg.SUNET.AUTO = list(dict.fromkeys([*cfg.SUNET.AUTO, *length]))
+    # Format 1 did not record which keys its recipe had chosen from the data.
+    is_format1 = weights.description and weights.description.seen is None
+    is_recipe = cfg.SUNET.SOLVER.OPTIMIZER == "AdamW" and cfg.INPUT.CROP.ENABLED
+    chosen = get_config(RESNET_CONFIG).SUNET.AUTO if is_format1 and is_recipe else []
+    cfg.SUNET.AUTO = list(dict.fromkeys([*cfg.SUNET.AUTO, *length, *chosen]))
     return cfg

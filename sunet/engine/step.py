@@ -24,6 +24,7 @@ class ScalingTrainer(SimpleTrainer):
     ) -> None:
         super().__init__(model, batches, optimizer)
         self.scaler = scaler
+        self.stopped_together = False
         # The scaler must skip a step that overflowed. Fused SGD, left to skip its first one itself,
         # keeps momenta that it never initialised.
         optimizer._step_supports_amp_scaling = False  # type: ignore[attr-defined]
@@ -49,5 +50,6 @@ class ScalingTrainer(SimpleTrainer):
             fault = error
         for found in comm.all_gather(fault):
             if found:
+                self.stopped_together = True
                 raise found
         return batch

@@ -14,6 +14,7 @@ from detectron2.config import CfgNode
 from detectron2.engine import DefaultTrainer, HookBase, TrainerBase, hooks
 from detectron2.utils import comm
 from detectron2.utils.events import EventWriter
+from detectron2.utils.file_io import PathManager
 from detectron2.utils.registry import Registry
 from torch import nn
 
@@ -60,6 +61,7 @@ class Run:
 def train(cfg: CfgNode, resume: bool = False, steps: int | None = None) -> Run:
     """Call it in every process. `steps` fits the config's schedule into that many."""
     out = Path(cfg.OUTPUT_DIR)
+    PathManager.set_logging(False)  # iopath's telemetry is broken, and logs a traceback.
     with ExitStack() as stack:
         lock = one_writer(out) if comm.is_main_process() else ExitStack()
         if existed := out.exists():
@@ -196,6 +198,8 @@ class Trainer(DefaultTrainer):
             if self.start_iter < self.steps_done < self.max_iter:
                 self._save_step()
                 logger.warning(f"Saved after step {self.steps_done}; --resume continues")
+            if self._trainer.stopped_together:  # A launcher would kill the one that is saving.
+                comm.synchronize()
             raise
         finally:
             self.data_loader.close()

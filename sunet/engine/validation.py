@@ -3,8 +3,6 @@
 import logging
 import math
 from collections.abc import Sequence
-from contextlib import suppress
-from pathlib import Path
 
 from detectron2.config import CfgNode
 from detectron2.utils import comm
@@ -27,15 +25,16 @@ def validation_pq(model: TrainedModel, datasets: Sequence[Dataset]) -> float:
 
 def rescore_best(folder: RunFolder, cfg: CfgNode, datasets: Sequence[Dataset]) -> float:
     """The PQ of a resumed run's best weights on today's validation sets, which may be others."""
-    path: Path = folder.path / BEST
-    with suppress(InputError):  # A file that is absent or damaged gives way to any other weights.
-        content = read_content(str(path), path)
-        pq = validation_pq(TrainedModel.load(path, cfg), datasets)
-        if comm.is_main_process() and not math.isclose(pq, content["pq"], abs_tol=0.05):
-            logger.warning(
-                f"The validation data or its settings have changed: {BEST} scored "
-                f"{content['pq']:.1f}, and now scores {pq:.1f}. The best weights are chosen anew"
-            )
-            folder.save(BEST, content | {"pq": pq})
-        return pq
-    return -math.inf
+    path = folder.path / BEST
+    try:
+        content, model = read_content(str(path), path), TrainedModel.load(path, cfg)
+    except InputError:  # A file that is absent or damaged gives way to any other weights.
+        return -math.inf
+    pq = validation_pq(model, datasets)
+    if comm.is_main_process() and not math.isclose(pq, content["pq"], abs_tol=0.05):
+        logger.warning(
+            f"The validation data or its settings have changed: {BEST} scored "
+            f"{content['pq']:.1f}, and now scores {pq:.1f}. The best weights are chosen anew"
+        )
+        folder.save(BEST, content | {"pq": pq})
+    return pq

@@ -20,20 +20,26 @@ Predict = Callable[[np.ndarray, float], Output]
 Look = Callable[[np.ndarray, float], SemanticLogits]
 
 SAMPLES = 3  # At most this many windows are looked at, at each scale that is tried.
+CLEAR_DOUBT = 0.08
 LEAST_DOUBT = 0.02  # Less doubt than this says only that a window is empty.
 
 
-def predict_large(predict: Predict, look: Look, picture: np.ndarray, cfg: CfgNode) -> Output:
-    """The output for a picture at its scale, which is found out unless the config gives it."""
+def find_scale(look: Look, picture: np.ndarray, cfg: CfgNode) -> float:
+    """The factor that makes the picture as sharp as those of training."""
     height, width = picture.shape[:2]
-    scale = cfg.SUNET.INPUT.SCALE or 1.0
-    if not cfg.SUNET.INPUT.SCALE and is_far_larger(cfg, height, width):
-        scale = choose_scale(look, picture, cfg)
-        kind = "a wider view than" if scale == 1 else f"{1 / scale:.1f} times as sharp as"
-        logger.info(
-            f"A {width}×{height} picture is taken to be {kind} those of training "
-            f"(--scale {scale:.2g})"
-        )
+    if cfg.SUNET.INPUT.SCALE or not is_far_larger(cfg, height, width):
+        return cfg.SUNET.INPUT.SCALE or 1.0
+    scale = _choose_scale(look, picture, cfg)
+    kind = "a wider view than" if scale == 1 else f"{1 / scale:.1f} times as sharp as"
+    logger.info(
+        f"A {width}×{height} picture is taken to be {kind} those of training (--scale {scale:.2g})"
+    )
+    return scale
+
+
+def predict_large(predict: Predict, picture: np.ndarray, scale: float, cfg: CfgNode) -> Output:
+    """The output for a picture at that scale, in tiles if it is still large."""
+    height, width = picture.shape[:2]
     zoom = scale * usual_zoom(cfg)
     if not needs_tiles(cfg, zoom * height, zoom * width):
         return predict(picture, zoom)
@@ -41,7 +47,7 @@ def predict_large(predict: Predict, look: Look, picture: np.ndarray, cfg: CfgNod
     return predict_in_tiles(lambda window: predict(picture[window], zoom), (height, width), side)
 
 
-def choose_scale(look: Look, picture: np.ndarray, cfg: CfgNode) -> float:
+def _choose_scale(look: Look, picture: np.ndarray, cfg: CfgNode) -> float:
     """1 for a wider view, or the scale that makes a sharper picture as small as those of training.
 
     Both are tried on a sample. At the right one the model is in little doubt, and it finds about as
@@ -62,7 +68,10 @@ def choose_scale(look: Look, picture: np.ndarray, cfg: CfgNode) -> float:
         surprise = np.log(np.mean(outlines) / ours.OUTLINES + 0.01) if ours.OUTLINES else 0
         return math.log(max(statistics.fmean(doubts), LEAST_DOUBT)) + abs(float(surprise))
 
-    return min(math.sqrt(typical.prod() / math.prod(picture.shape[:2])), 1.0, key=strangeness)
+    # Most large pictures are sharper ones, which need no second look if the first is clear.
+    shrunk = math.sqrt(typical.prod() / math.prod(picture.shape[:2]))
+    first = strangeness(shrunk)
+    return shrunk if first < math.log(CLEAR_DOUBT) or first <= strangeness(1.0) else 1.0
 
 
 def _sample_windows(shape: tuple[int, ...], size: list[int]) -> Iterator[tuple[int, ...]]:

@@ -8,6 +8,7 @@ import math
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 from os import PathLike
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -22,7 +23,7 @@ from sunet.config import ConfigSource, Overrides, as_dict, config_for_set, confi
 from sunet.data.mapper import PanopticMapper
 from sunet.data.records import Dataset
 from sunet.inference.backends.onnx_network import OnnxNetwork
-from sunet.inference.large_pictures import predict_large
+from sunet.inference.large_pictures import find_scale, predict_large
 from sunet.inference.tta import observe_augmented
 from sunet.modeling.build import build_fusion, build_network
 from sunet.modeling.evidence import Detail, Evidence
@@ -79,6 +80,7 @@ class TrainedModel:
         self.digest = digest
         self.description = description
         self.fusion = network.fusion
+        self._video_scales: dict[Path | None, float] = {}
         self.numbering = Numbering.of(labels, cfg.SUNET.MERGED_THINGS)
         self._mapper = PanopticMapper(cfg, is_train=False)
 
@@ -93,8 +95,6 @@ class TrainedModel:
     ) -> "TrainedModel":
         """Our checkpoints and ONNX files bring their config; weights from elsewhere need one."""
         changes = as_dict(overrides)
-        if "TEST.DETECTIONS_PER_IMAGE" in changes:  # A limit that the user gives holds.
-            changes = {"SUNET.MORE_OBJECTS": "never"} | changes
         if (path := locate(source)).suffix.lower() == ".onnx":
             if config is not None:
                 raise InputError(f"{source}: holds its own config; leave out --config")
@@ -145,9 +145,13 @@ class TrainedModel:
             adapted.fusion.load_state_dict(self.network.fusion.state_dict(), assign=True)
         return adapted
 
-    def prepare(self, picture: np.ndarray) -> Sample:
-        """(H, W, 3) RGB -> the resized sample. It may run in another thread."""
-        return self._mapper.network_input(picture)
+    def prepare(self, picture: np.ndarray, video: Path | None = None) -> Sample:
+        """(H, W, 3) RGB -> the resized sample. It may run in another thread.
+
+        Args:
+            video: the file that the picture is a frame of. Its frames all get one scale.
+        """
+        return self._mapper.network_input(picture) | {"video": video}
 
     def segment(self, samples: Sequence[Sample]) -> list[Panoptic]:
         """The segments of prepared pictures, each at its picture's full size."""
@@ -167,10 +171,10 @@ class TrainedModel:
             if is_resized:
                 outputs += self._predict_resized(list(group), detail)
             else:
-                outputs += [self._predict_large(sample["picture"], detail) for sample in group]
+                outputs += [self._predict_large(sample, detail) for sample in group]
         return outputs
 
-    def _predict_large(self, picture: np.ndarray, detail: Detail) -> dict[str, Any]:
+    def _predict_large(self, sample: Sample, detail: Detail) -> dict[str, Any]:
         def predict(part: np.ndarray, scale: float) -> dict[str, Any]:
             return self._predict_resized([self._mapper.network_input(part, scale)], detail)[0]
 
@@ -178,7 +182,10 @@ class TrainedModel:
             image = self._mapper.network_input(part, scale)["image"]
             return self.network.observe([image], False)[0].semantic
 
-        return predict_large(predict, look, picture, self.cfg)
+        picture, video = sample["picture"], sample.get("video")
+        scale = self._video_scales.get(video) or find_scale(look, picture, self.cfg)
+        self._video_scales = {video: scale} if video else {}
+        return predict_large(predict, picture, scale, self.cfg)
 
     def _predict_resized(self, samples: Sequence[Sample], detail: Detail) -> list[dict[str, Any]]:
         setting = self.cfg.SUNET.MORE_OBJECTS

@@ -4,15 +4,19 @@ import ctypes
 import importlib
 import os
 import platform
+import signal
 import sys
+import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from sunet.utils.errors import InputError
+from sunet.utils.errors import InputError, Stopped
 
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 CHUNK = 100  # items that a process takes at a time
 
 Item = TypeVar("Item")
@@ -38,8 +42,28 @@ def keep_freed_memory() -> None:
         libc.mallopt(m_trim_threshold, -1)
 
 
+@contextmanager
+def handling(numbers: Iterable[int], handler: Callable[[int, Any], None]) -> Iterator[None]:
+    """Handle these signals within the block. Outside the main thread it does nothing."""
+    is_main = threading.current_thread() is threading.main_thread()
+    previous = {number: signal.signal(number, handler) for number in numbers if is_main}
+    try:
+        yield
+    finally:
+        for number, earlier in previous.items():
+            signal.signal(number, earlier)
+
+
+def stop(number: int, _frame: Any) -> None:
+    """A signal handler. Further signals are ignored, so that the work can still be saved."""
+    for other in STOP_SIGNALS:
+        if signal.getsignal(other) is stop:
+            signal.signal(other, signal.SIG_IGN)
+    raise Stopped(number)
+
+
 def import_modules(names: Iterable[str]) -> None:
-    """Import a user's modules, each by its name or its `.py` file. Their own errors pass through."""
+    """Import a user's modules, each by its name or its `.py` file. Their errors pass through."""
     for name in names:
         file = Path(name)
         folder, module = (file.parent, file.stem) if file.suffix == ".py" else (Path(), str(name))

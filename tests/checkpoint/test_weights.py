@@ -111,7 +111,9 @@ def test_fine_tuning_from_a_checkpoint_with_other_classes(checkpoint, tmp_path, 
         checkpoint,
     )
     log = run(*command, "--out", tmp_path / "a").out
-    assert "Classes kept: road, sky, car\n" in log and "New layers" not in log
+    assert (
+        "Classes kept: road (stuff), sky (stuff), car (thing)\n" in log and "New layers" not in log
+    )
     assert (
         "need INPUT.FORMAT RGB"
         in attempt(*command, "--out", tmp_path / "b", "--set", "INPUT.FORMAT", "BGR").error

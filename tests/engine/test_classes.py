@@ -6,6 +6,8 @@ import pytest
 import torch
 
 import sunet
+from sunet.data.fingerprints import unpack
+from sunet.data.splits import open_splits
 from sunet.engine.evaluation import evaluate_all
 from sunet.engine.initialization import initial_network
 from sunet.engine.plan import plan_run
@@ -13,7 +15,9 @@ from sunet.engine.starting_config import starting_config
 from sunet.inference.trained_model import TrainedModel
 from sunet.structures.joint_labels import join
 from sunet.structures.labels import Category, LabelSpace
+from sunet.structures.standard_labels import CITYSCAPES, coco_labels
 from tests.data.conversions import to_coco, to_labelme
+from tests.data.test_polygon_formats import rectangle, write_labelme
 from tests.support import TINY, read_all, write_panoptic
 
 
@@ -96,3 +100,49 @@ def test_automatic_colours_can_be_told_apart():
     labels = LabelSpace(Category.named(n, f"class {n}", n > 3) for n in range(12))
     colors = torch.tensor([category.color for category in labels.categories]).float()
     assert torch.pdist(colors).min() > 60
+
+
+def polygons(folder, *names):
+    """A labelme folder with a box for each name."""
+    shapes = [
+        {"label": name, "points": rectangle(20 * n, 5, 20 * n + 15, 40)}
+        for n, name in enumerate(names)
+    ]
+    return str(write_labelme(folder, shapes))
+
+
+@pytest.mark.parametrize(
+    ("start", "stuff", "expected"),
+    [
+        (CITYSCAPES, None, {"road"}),
+        (CITYSCAPES, "fruit", {"road", "fruit"}),
+        (CITYSCAPES, "", set()),
+        (coco_labels(), "road", {"road"}),
+    ],
+)
+def test_which_stuff_is_inherited_and_that_validation_agrees(tmp_path, start, stuff, expected):
+    for split in ("train", "val"):
+        polygons(tmp_path / split, "road", "fruit", "car")
+    settings = {"DATASETS.TRAIN": tmp_path, "SUNET.DATA.STUFF": stuff, "SUNET.DATA.HOLDOUT": 0.1}
+    found = open_splits(sunet.get_config("sunet_finetune", settings), unpack(b""), start)
+    for dataset in (*found.train, *found.validation):
+        assert {c["name"] for c in dataset.labels.to_json() if not c["isthing"]} == expected
+
+
+def test_false_objects_of_a_class_that_validation_lacks_count(tmp_path):
+    settings = {"DATASETS.TRAIN": polygons(tmp_path / "a", "car", "bus"), "SUNET.DATA.STUFF": ""}
+    settings |= {"DATASETS.TEST": polygons(tmp_path / "b", "car")}
+    (validation,) = open_splits(
+        sunet.get_config("sunet_finetune", settings), unpack(b"")
+    ).validation
+    assert [category.name for category in validation.labels.things] == ["bus", "car"]
+
+
+def test_renamed_stuff_in_polygons_is_not_taken_for_a_thing(checkpoint, scenes, tmp_path):
+    data = to_labelme(*read_all(scenes), tmp_path / "data", as_masks=True)
+    for file in data.glob("*.json"):
+        file.write_text(file.read_text().replace('"road"', '"street"'))
+    with pytest.raises(sunet.InputError, match="street seems to be its stuff class road"):
+        sunet.train(data, tmp_path / "a", steps=1, start=checkpoint)
+    run = sunet.train(data, tmp_path / "b", scenes, steps=1, start=checkpoint, stuff="street")
+    assert run.scores["PQ-car"] > 60

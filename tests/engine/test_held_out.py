@@ -121,3 +121,16 @@ def test_nothing_that_is_shared_holds_a_path(trained, tmp_path):
     assert "trainer" not in torch.load(small)
     with pytest.raises(sunet.InputError, match="would be lost"):
         sunet.export(small, result.checkpoint)
+
+
+def test_an_export_is_a_third_of_a_checkpoint_and_scores_alike(checkpoint, scenes, tmp_path):
+    """The second checkpoint has one moment for each weight, as SGD's have."""
+    content, frozen = torch.load(checkpoint), tmp_path / "frozen.pth"
+    for moments in content["trainer"]["_trainer"]["optimizer"]["state"].values():
+        del moments["exp_avg_sq"]
+    torch.save(content, frozen)
+    expected = sunet.evaluate(checkpoint, scenes)["PQ"]
+    for source in (checkpoint, frozen):
+        small = sunet.export(source, tmp_path / "small.pth")
+        assert small.stat().st_size < 0.335 * source.stat().st_size
+        assert sunet.evaluate(small, scenes)["PQ"] == pytest.approx(expected, abs=1)

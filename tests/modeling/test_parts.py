@@ -17,7 +17,7 @@ from torch.nn import functional as F
 from torch.testing import assert_close
 
 import sunet
-from sunet.checkpoint.weights import BOTTOM_UP, _rename_classifier
+from sunet.checkpoint.renaming import BOTTOM_UP, from_classifier
 from sunet.modeling.backbones.efficientnet import EfficientNetEncoder
 from sunet.modeling.build import build_network
 from sunet.modeling.heads.deformable_semantic import DeformableSemanticHead
@@ -122,7 +122,7 @@ def test_encoder_computes_what_timm_does(stripped):
     for _ in range(3):
         original(images)  # gives the norms statistics of their own
     encoder = EfficientNetEncoder(name="tf_efficientnet_b1", stripped=stripped).eval()
-    state = _rename_classifier(original.state_dict())
+    state = from_classifier(original.state_dict())
     encoder.load_state_dict({name.removeprefix(BOTTOM_UP): value for name, value in state.items()})
     features = encoder(images)
     assert_close(features["res5"], original.eval().forward_features(images))
