@@ -193,10 +193,9 @@ def _plain_errors() -> Iterator[None]:
     except (InputError, OSError) as error:
         if os.environ.get("SUNET_DEBUG", "0") not in ("", "0"):
             raise
-        names_a_file = isinstance(error, OSError) and error.filename
-        sys.exit(
-            f"error: {error.filename}: {error.strerror}" if names_a_file else f"error: {error}"
-        )  # type: ignore[union-attr]
+        if isinstance(error, OSError) and error.filename:
+            sys.exit(f"error: {error.filename}: {error.strerror}")
+        sys.exit(f"error: {error}")
     except KeyboardInterrupt as interrupt:
         # Under torchrun only the main process fails, or it would be killed while it saves.
         is_main = os.environ.get("RANK", "0") == "0"

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
 
@@ -49,7 +49,8 @@ def numbered(layout, ids, meanings):
 )
 def test_every_pixel_has_one_id_and_the_segments_list_them(rule, seed, count, size, limit):
     fusion = rule(score_threshold=0.5, overlap_threshold=0.4, stuff_area_limit=limit)
-    ids, segments = fusion(*random_case(seed, count), size)
+    semantic, things = random_case(seed, count)
+    ids, segments = fusion(semantic, things, size).panoptic_seg(semantic.numbering)
     assert ids.shape == size and [s["id"] for s in segments] == list(range(1, int(ids.max()) + 1))
     assert [s["area"] for s in segments] == ids.flatten().bincount()[1:].tolist()
     stuff = [s for s in segments if not s["isthing"]]
@@ -65,6 +66,8 @@ def test_labels_survive_a_write_and_a_read(tmp_path_factory, layout, ids, meanin
         numbered(layout, ids, meanings),
         tmp_path_factory.mktemp("labels") / "panoptic.json",
     )
+    flags = [segment.iscrowd for segment in original.segments if segment.isthing]
+    assume(not (flags and all(flags)))  # A file of nothing but crowds means objects by them.
     folder = PredictionFolder(path.parent, CITYSCAPES, {}, ["panoptic"])
     folder.add(Labelled(original, None, "a/é.1", "é 1", "a/é.1.jpg"), "a", "x")
     folder.publish()

@@ -60,7 +60,9 @@ def own_config(weights: Weights, for_the_zoo: str) -> ConfigSource:
 def settings_from_weights(weights: Weights, cfg: CfgNode) -> dict[str, Any]:
     """The input that the weights expect, and the sizes of those layers that they have."""
     tensors = weights.tensors
-    settings = {key: len(tensors[name]) for key, name in WIDTHS.items() if name in tensors}
+    settings: dict[str, Any] = {
+        key: len(tensors[name]) for key, name in WIDTHS.items() if name in tensors
+    }
     if any(name.endswith(".activation.score.weight") for name in tensors):
         settings["SUNET.BLOCK.GAIN"] = any(name.endswith(".activation.gain") for name in tensors)
     if weights.classifier and weights.source.startswith("timm/") and weights.convention:

@@ -18,12 +18,14 @@ from sunet.utils.errors import InputError
 
 FINAL, BEST = "model_final.pth", "model_best.pth"
 COCO = "coco"
-COCO_URL = "detectron2://COCO-PanopticSegmentation/panoptic_fpn_R_50_3x/139514569/model_final_c10459.pkl"  # fmt: skip
+COCO_URL = (
+    "detectron2://COCO-PanopticSegmentation/panoptic_fpn_R_50_3x/139514569/model_final_c10459.pkl"
+)
 PATIENCE = 60  # seconds for which a server may be silent
 
 
 def locate(model: str | PathLike) -> Path:
-    """A file, a run's folder, a URL, `hf://OWNER/REPO/FILE` or `coco`. Each is fetched only once."""
+    """A file, a run's folder, a URL, `hf://OWNER/REPO/FILE` or `coco`. Downloads are kept."""
     name = str(model)
     if is_coco(model):
         name = COCO_URL

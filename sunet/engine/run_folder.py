@@ -1,11 +1,9 @@
 """A training run's folder: its checkpoints, which are never left half-written."""
 
 import logging
-import os
 from pathlib import Path
 from typing import Any
 
-import torch
 from detectron2.config import CfgNode
 
 from sunet.checkpoint.sources import BEST, FINAL, numbered_checkpoints
@@ -32,7 +30,7 @@ class RunFolder:
                 "--resume, or train into another folder"
             )
 
-    def latest(self) -> Weights | None:
+    def latest(self, quiet: bool = False) -> Weights | None:
         """The sound checkpoint that got furthest, if the folder has any checkpoints."""
         checkpoints, faults = [], []
         for candidates in (self.path.glob(FINAL), reversed(self.numbered())):
@@ -51,7 +49,7 @@ class RunFolder:
                     "from it with --from, in another folder"
                 )
         latest = max(checkpoints, key=lambda c: (c.trainer or {})["iteration"], default=None)
-        for skipped in faults:
+        for skipped in () if quiet else faults:
             logger.warning(f"{skipped}. Going on from {latest and latest.source} instead")
         return latest
 

@@ -33,7 +33,7 @@ def starting_config(
     The user's `changes` are laid over it.
     """
     folder = RunFolder(out)
-    earlier = folder.latest() if resume and config is None else None
+    earlier = folder.latest(quiet=True) if resume and config is None else None
     if earlier and earlier.config:
         return get_config(earlier.config, folder.paths() | dict(changes))
     if config is not None:

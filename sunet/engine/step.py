@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterable
+from typing import cast
 
 import torch
 from detectron2.engine import SimpleTrainer
@@ -35,7 +36,7 @@ class ScalingTrainer(SimpleTrainer):
         waited = time.perf_counter() - start
         losses = self.model(batch)
         self.optimizer.zero_grad()
-        self.scaler.scale(sum(losses.values())).backward()
+        self.scaler.scale(cast(torch.Tensor, sum(losses.values()))).backward()
         self._write_metrics(losses, waited)
         self.scaler.unscale_(self.optimizer)  # The optimiser clips the true gradients.
         self.scaler.step(self.optimizer)

@@ -172,6 +172,8 @@ def _read_folder(name: str, options: ReadOptions, out: Path) -> tuple[Dataset | 
         if not (dataset and dataset.layout == CocoInstances.name and is_whole):
             return None, photos
 
+    if dataset.kind and not dataset.problems:  # A benchmark may label only some of its frames.
+        return dataset, []
     places = {folder, *(picture.parent for picture in pictures)}
     unlisted = [
         file

@@ -1,8 +1,8 @@
 """Predicting a large picture in overlapping tiles, and joining them into one panoptic map.
 
-Each pixel belongs to the *core* of one tile, which reaches to the middle of its overlaps and decides
-the pixel's stuff. An object is painted whole by the first tile whose core it touches. A later tile
-that finds it too takes it over within its own core, under the same id.
+Each pixel belongs to the *core* of one tile, which reaches to the middle of its overlaps and
+decides the pixel's stuff. An object is painted whole by the first tile whose core it touches. A
+later tile that finds it too takes it over within its own core, under the same id.
 """
 
 import itertools
@@ -50,7 +50,7 @@ def tile_grid(size: Size, side: int) -> list[Tile]:
             core = slice(seams[n] - start, seams[n + 1] - start)
             yield slice(start, start + extent), core, starts[n - 1] + extent - start if n else 0
 
-    return [Tile(*zip(*pair)) for pair in itertools.product(*map(spans, size))]  # type: ignore[arg-type]
+    return [Tile(*zip(*pair)) for pair in itertools.product(*map(spans, size))]
 
 
 def predict_in_tiles(predict: Callable[[Window], Output], size: Size, side: int) -> Output:
@@ -103,9 +103,10 @@ class _Canvas:
             self.objects -= first != second
         check_segment_limit(self.objects)
 
-        # An earlier object that this tile does not find stays, but for where another one covers it.
+        # An earlier object that this tile does not find stays, unless another one covers it.
         was_thing = is_thing[before]
-        paints = np.where(is_thing[ours], in_core | ~was_thing, in_core & (confirmed[before] | ~was_thing))
+        yields = confirmed[before] | ~was_thing
+        paints = np.where(is_thing[ours], in_core | ~was_thing, in_core & yields)
         before[paints] = ours[paints]
         self.tiles += 1
 

@@ -17,7 +17,7 @@ def name_key(name: str) -> str:
 
 @dataclass(frozen=True)
 class Category:
-    """A class as its data set knows it. Things are countable. Colour is not part of its identity."""
+    """A class as its data set knows it. Things are countable. Colour is no part of its identity."""
 
     id: int
     name: str
