@@ -12,6 +12,7 @@ from sunet.cli import main
 from sunet.demo.scenes import write_scenes
 from sunet.utils.system import core_count
 
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # Some tests import ONNX Runtime themselves.
 WORKERS = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1))
 if WORKERS > 1:  # Threads that share a core slow each other down a lot.
     os.environ["OMP_NUM_THREADS"] = str(max(core_count() // WORKERS, 1))

@@ -62,7 +62,7 @@ class CocoPanoptic(coco.CocoFormat):
         listed = [s for record in dataset.records for s in record["segments_info"]]
         things = {category.id for category in labels.things}
         flags = [bool(s.iscrowd) for s in listed if s.category_id in things]
-        if not dataset.kind and not coco.crowds_are_meant(content, flags):
+        if flags and not dataset.kind and not coco.crowds_are_meant(content, flags):
             for segment in listed:
                 segment.iscrowd = False
         is_folded = dataset.kind in ("viper", "wilddash") or not coco.marks_kinds(content, options)
