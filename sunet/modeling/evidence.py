@@ -1,5 +1,6 @@
 """From what the network says about an image to its outputs."""
 
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, Literal
@@ -15,6 +16,9 @@ from sunet.modeling.label_maps import relabel, resize_labels
 from sunet.modeling.semantic_logits import SemanticLogits
 from sunet.structures.box_masks import BoxMasks, Size
 from sunet.structures.numbering import NO_CLASS, Numbering
+from sunet.structures.segments import MAX_SEGMENTS
+
+logger = logging.getLogger(__name__)
 
 Detail = Literal["panoptic", "compact", "dense"]
 
@@ -59,6 +63,11 @@ class Evidence:
         semantic = self.semantic
         with torch.autocast(self.boxes.device.type, enabled=False):
             things = self.things(fusion, more)
+            if more and len(things) == fusion.limit(semantic.numbering, more):
+                logger.warning(
+                    f"A picture reaches the limit of {MAX_SEGMENTS:,} segments, so its least "
+                    "likely objects are left out. Cut it up"
+                )
             segments = fusion(semantic, things, size)
             output: dict[str, Any] = {
                 "panoptic_seg": segments.panoptic_seg(semantic.numbering),

@@ -25,20 +25,14 @@ from torch import Tensor
 from sunet.modeling.evidence import Evidence, without_things
 from sunet.modeling.fusion import FUSION_REGISTRY, Fusion
 from sunet.modeling.heads import instance
-from sunet.modeling.heads.rpn import SparseRPN
 from sunet.modeling.heads.semantic import has_own_loss
 from sunet.modeling.losses import dice_loss, roi_loss, semantic_loss
 from sunet.modeling.semantic_logits import SemanticLogits, in_chunks
-from sunet.structures.box_masks import Size
 from sunet.structures.numbering import Numbering
 from sunet.utils.devices import PRECISIONS, choose_precision
 
 Features = dict[str, Tensor]
 Samples = list[dict[str, Any]]
-
-# Each object takes several proposals. With this many objects, or a quarter as many as there are
-# proposals, others may have been crowded out.
-CROWD = 50
 
 
 class PanopticRCNN(GeneralizedRCNN):
@@ -175,10 +169,11 @@ class PanopticRCNN(GeneralizedRCNN):
             if self.roi_heads is None:
                 return [without_things(semantic) for semantic in logits]
             features, found = instance.for_pooling(self.roi_heads, features), []
+            parts = self.proposal_generator, self.roi_heads, self.fusion
             for index, semantic in enumerate(logits):
                 own = {name: level[index : index + 1] for name, level in features.items()}
                 image = ImageList(batch.tensor[index : index + 1], [semantic.size])
-                boxes, scores = self._candidates(image, own, more)
+                boxes, scores = instance.find_candidates(*parts, image, own, more)
                 found.append(
                     Evidence(semantic, boxes, scores, partial(self.mask_logits, features=own))
                 )
@@ -200,30 +195,6 @@ class PanopticRCNN(GeneralizedRCNN):
         """The context in which the dense layers run."""
         dtype = None if self.precision == "fp32" else PRECISIONS[self.precision]
         return torch.autocast(self.device.type, dtype, enabled=dtype is not None)
-
-    def _candidates(
-        self, image: ImageList, features: Features, more: bool | Tensor
-    ) -> tuple[Tensor, Tensor]:
-        """One image's (R, K, 4) boxes and (R, K + 1) class logits."""
-        rpn = self.proposal_generator
-        size: Size = image.image_sizes[0]
-
-        def score(proposals: Instances) -> tuple[Tensor, Tensor]:
-            regions = proposals.proposal_boxes.tensor
-            return instance.score_proposals(self.roi_heads, features, regions, size)
-
-        if more is False or not isinstance(rpn, SparseRPN):
-            return score(rpn(image, features)[0][0])
-        anchors = rpn.score_anchors(features)
-        boxes, logits = score(rpn.predict_proposals(*anchors, [size])[0])
-        found = self.fusion.select(boxes, logits.softmax(dim=1), size).scores
-        crowded = (found >= 0).sum() >= min(CROWD, rpn.post_nms_topk[False] / 4)
-        if not (torch.jit.is_tracing() or crowded):
-            return boxes, logits
-        wanted = crowded & more
-        more_boxes, more_logits = score(rpn.likely_proposals(anchors, size, wanted))
-        count = wanted * more_logits.shape[0]
-        return torch.cat([boxes, more_boxes[:count]]), torch.cat([logits, more_logits[:count]])
 
     def _per_image(self, head_logits: Tensor, images: ImageList) -> list[SemanticLogits]:
         """Each image's logits, with the padding that it would have alone and not its batch's."""

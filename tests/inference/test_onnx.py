@@ -1,6 +1,9 @@
 """Exported graphs, bare and through our own code, against the models that they came from."""
 
 import json
+import os
+import subprocess
+import sys
 
 import numpy as np
 import onnx
@@ -26,7 +29,7 @@ from sunet.modeling.fusion import FUSION_REGISTRY, HeuristicMerge
 from sunet.structures.labels import LabelSpace
 from sunet.structures.standard_labels import CITYSCAPES
 from tests.inference.comparison import agreement
-from tests.support import TINY, pairs
+from tests.support import ROOT, TINY, pairs
 
 FUSED = ["ids", "segment_categories", "segment_scores"]
 FP32 = {"SUNET.PRECISION": "fp32"}
@@ -69,6 +72,11 @@ def random_checkpoint(folder, name, labels=CITYSCAPES, **settings):
                 parameter.normal_(std=0.03)
             elif "_head.predictor" in key:
                 parameter.normal_(std=0.3)
+        if labels.things:  # The objects must win their pixels.
+            model.roi_heads.mask_head.predictor.bias += 30
+            model.sem_seg_head.predictor.bias[
+                model.numbering.to_head(torch.tensor(len(labels.stuff)))
+            ] += 30
         for _ in range(40):  # This gives the norms statistics that fit.
             model.dense_outputs(model.preprocess_image([{"image": noise(64, 96)}]))
     path = folder / "model.pth"
@@ -234,6 +242,14 @@ def test_the_chosen_gpu_is_passed_on(exported, monkeypatch):
         "CUDAExecutionProvider",
         {"device_id": 1},
     )
+
+
+def test_onnx_runtime_collects_no_usage_data(exported, tmp_path):
+    """With its telemetry on, it stores a device id and a queue of events in the user's cache."""
+    clean = {"PATH": os.environ["PATH"], "HOME": str(tmp_path), "PYTHONPATH": str(ROOT)}
+    script = "import sys, sunet; sunet.Predictor(sys.argv[1])"
+    subprocess.run([sys.executable, "-c", script, exported], env=clean, check=True)
+    assert not list(tmp_path.rglob("*onnxruntime*"))
 
 
 def test_mistakes(checkpoint, exported, tmp_path):

@@ -22,6 +22,7 @@ from sunet.structures.labels import Category, LabelSpace
 from sunet.structures.numbering import NO_CLASS, Numbering
 from sunet.structures.segments import Panoptic
 from tests.inference.comparison import agreement
+from tests.support import street_ids, write_panoptic
 
 FP32 = {"SUNET.PRECISION": "fp32"}
 
@@ -87,6 +88,21 @@ def test_a_models_unlabelled_class_is_void_in_every_view(background, merged):
     channels = [0, 1, 0, 2] if background else [NO_CLASS, 0, NO_CLASS, 1]
     assert view.reported_channels() == (channels[:2] + channels[3:] if merged else channels)
     assert Numbering.of(own, merged).reported(torch.tensor(0)) == NO_CLASS
+
+
+def test_miou_counts_a_hidden_class_as_a_miss_and_as_no_other_class(checkpoint, pictures, tmp_path):
+    labels, model = write_panoptic(tmp_path, count=1), TrainedModel.load(checkpoint)
+    (file,) = tmp_path.rglob("*.jpg")
+    Image.fromarray(pictures[0]).resize((64, 48)).save(file)
+    found = model(model.prepare(read_picture(file)), "compact")["sem_seg_labels"].numpy()
+    names, ids = np.array([c.name for c in model.labels.categories])[found], street_ids()
+    true = {"sky": ids == 1, "road": ids == 2, "car": ids > 2}
+    assert set(names[ids > 0]) - set(true)
+    ious = [
+        ((names == name) & mask).sum() / (((names == name) & (ids > 0)) | mask).sum()
+        for name, mask in true.items()
+    ]
+    assert sunet.evaluate(checkpoint, labels)["mIoU"] == pytest.approx(100 * np.mean(ious))
 
 
 def test_adapting_twice_is_the_same_as_once(checkpoint, scenes, pictures):

@@ -8,12 +8,15 @@ from detectron2.structures import BitMasks, Boxes, Instances, pairwise_iou
 from torch.nn import functional as F
 from torch.testing import assert_close
 
+import sunet
 from sunet.modeling import losses
+from sunet.modeling.build import build_network
 from sunet.modeling.fusion import PanopticHead, panoptic_head
 from sunet.modeling.heads import anchor_matching
 from sunet.modeling.semantic_logits import SemanticLogits
 from sunet.structures.masks import SegmentMasks, object_map
 from sunet.structures.numbering import Numbering
+from tests.support import TINY, training_sample
 
 
 def grid_of_objects(rows, columns):
@@ -63,6 +66,20 @@ def test_the_panoptic_loss_samples_a_crowd_and_ignores_the_rest(monkeypatch):
         "loss_panoptic"
     ].backward()
     assert logits.grad[0].count_nonzero() == 10 * 4  # Each object has four cells.
+
+
+def test_an_untrained_model_asks_for_no_more_proposals():
+    doubtful = {
+        "MODEL.RESNETS.NORM": "BN",
+        "MODEL.PANOPTIC_FPN.COMBINE.INSTANCES_CONFIDENCE_THRESH": 0,
+    }
+    model = build_network(sunet.get_config("sunet_R50_cityscapes", TINY | doubtful))
+    for parameter in model.proposal_generator.rpn_head.objectness_logits.parameters():
+        parameter.data.zero_()
+    image = training_sample()["image"]
+    assert len(model.eval().observe([image], more=True)[0].boxes) == 30
+    model.proposal_generator.rpn_head.objectness_logits.bias.data.fill_(3)
+    assert len(model.observe([image], more=True)[0].boxes) > 60
 
 
 def test_object_maps_are_the_same_for_any_kind_of_mask():

@@ -2,6 +2,7 @@
 
 import hashlib
 import importlib
+import os
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
@@ -26,7 +27,10 @@ def import_onnx_package(name: str) -> Any:
 
 def open_session(model: Any, device: str = "cpu") -> Any:
     """ONNX Runtime on as many threads as torch has. It takes the CPU if it cannot use `device`."""
+    # Its official builds send usage data by default. The variable counts only before the import.
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     runtime = import_onnx_package("onnxruntime")
+    runtime.disable_telemetry_events()
     options = runtime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # Torch runs next.

@@ -2,10 +2,13 @@
 
 import torch
 from detectron2.modeling import StandardROIHeads
+from detectron2.modeling.roi_heads import FastRCNNOutputLayers
 from detectron2.modeling.roi_heads.cascade_rcnn import CascadeROIHeads
-from detectron2.structures import Boxes
+from detectron2.structures import Boxes, ImageList, Instances
 from torch import Tensor, nn
 
+from sunet.modeling.fusion import Fusion
+from sunet.modeling.heads.rpn import SparseRPN
 from sunet.modeling.semantic_logits import in_chunks
 from sunet.ops.roi_align import ChannelsLastPooler
 from sunet.structures.box_masks import Size
@@ -13,6 +16,10 @@ from sunet.utils.errors import InputError
 
 # How many regions go through the box head, and through the mask head, at a time.
 BOX_CHUNK, MASK_CHUNK = 2048, 256
+# Each object takes several proposals. With this many objects, or a quarter as many as there are
+# proposals, others may have been crowded out.
+CROWD = 50
+SURE = 1.0  # the logit of an anchor with about three chances in four
 
 
 def check_roi_heads(heads: nn.Module) -> None:
@@ -24,6 +31,13 @@ def check_roi_heads(heads: nn.Module) -> None:
             "StandardROIHeads or CascadeROIHeads, with MODEL.MASK_ON, and their mask head needs "
             "`layers(pooled)`, which returns (N, K, M, M) logits"
         )
+    for predictor in (m for m in heads.modules() if isinstance(m, FastRCNNOutputLayers)):
+        own_scores = type(predictor).predict_probs is not FastRCNNOutputLayers.predict_probs
+        if own_scores or getattr(predictor, "use_sigmoid_ce", False):
+            raise InputError(
+                f"{type(predictor).__name__} cannot be the box predictor: its class scores must "
+                "be the softmax of its logits"
+            )
 
 
 def for_pooling(heads: StandardROIHeads, features: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -31,6 +45,39 @@ def for_pooling(heads: StandardROIHeads, features: dict[str, Tensor]) -> dict[st
     if all(isinstance(p, ChannelsLastPooler) for p in (heads.box_pooler, heads.mask_pooler)):
         return features
     return {name: level.float() for name, level in features.items()}
+
+
+def find_candidates(
+    rpn: nn.Module,
+    heads: StandardROIHeads,
+    fusion: Fusion,
+    image: ImageList,
+    features: dict[str, Tensor],
+    more: bool | Tensor,
+) -> tuple[Tensor, Tensor]:
+    """One image's boxes and logits, as `score_proposals` gives them.
+
+    With `more`, an image in which the fusion would select a crowd gets further proposals.
+    """
+    size: Size = image.image_sizes[0]
+
+    def score(proposals: Instances) -> tuple[Tensor, Tensor]:
+        return score_proposals(heads, features, proposals.proposal_boxes.tensor, size)
+
+    if more is False or not isinstance(rpn, SparseRPN):
+        return score(rpn(image, features)[0][0])
+    anchors = rpn.score_anchors(features)
+    boxes, logits = score(rpn.predict_proposals(*anchors, [size])[0])
+    found = fusion.select(boxes, logits.softmax(dim=1), size).scores
+    # Both stages must see the crowd, as an untrained model finds doubtful objects everywhere.
+    # The counts stay tensors, so that a traced graph decides anew for each picture.
+    sure = (torch.cat(anchors[1], dim=1) > SURE).sum()
+    wanted = (sure.minimum((found >= 0).sum()) >= min(CROWD, rpn.post_nms_topk[False] / 4)) & more
+    if not (torch.jit.is_tracing() or wanted):
+        return boxes, logits
+    more_boxes, more_logits = score(rpn.likely_proposals(anchors, size, wanted))
+    count = wanted * more_logits.shape[0]
+    return torch.cat([boxes, more_boxes[:count]]), torch.cat([logits, more_logits[:count]])
 
 
 def score_proposals(
