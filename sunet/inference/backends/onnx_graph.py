@@ -79,7 +79,8 @@ def cut(
 
 def other_inputs(graph: Any, inputs: Sequence[str], output: str) -> list[str]:
     """What else the step from `inputs` to `output` reads, of the tensors that the image gives."""
-    from_image, from_inputs, found = {"image"}, set(inputs), {}
+    from_image, from_inputs = {"image"}, set(inputs)
+    found: dict[str, None] = {}
     for node in _needed_for(graph, [output], inputs)[0]:
         read = list(reads(node))
         if from_inputs.intersection(read):

@@ -95,7 +95,8 @@ def score_proposals(
         if is_cascade
         else [(heads.box_head, heads.box_predictor)]
     )
-    regions, logits = Boxes(proposals), []
+    regions = Boxes(proposals)
+    logits: list[Tensor] = []
     for head, predictor in stages:
         if logits:
             regions.clip(size)

@@ -67,7 +67,8 @@ def calibrate(
     model: Any, tensors: Sequence[str], images: Iterable[np.ndarray]
 ) -> dict[str, Statistics]:
     """Run the graph on (3, H, W) images. Tensors of integers, and empty ones, are left out."""
-    session, found = open_session(cut(model, ["image"], tensors)), {}
+    session = open_session(cut(model, ["image"], tensors))
+    found: dict[str, Statistics] = {}
     for image in images:
         for name, values in zip(tensors, session.run(None, {"image": image})):
             if values.size and values.ndim and values.dtype == np.float32:

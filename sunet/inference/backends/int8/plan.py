@@ -81,7 +81,8 @@ class Plan:
 
     def to_measure(self) -> list[str]:
         """The tensors that may need a code of their own."""
-        names, reached = [], set()
+        names: list[str] = []
+        reached: set[str] = set()  # by the results of integer kernels
         for node in self.nodes:
             kind, source, result = node.op_type, next(iter(node.input), ""), node.output[0]
             if self.is_conv(node) or kind == "MaxPool":
