@@ -19,8 +19,8 @@ class NamingPanopticHead(PanopticHead):
     """A box classifier needs many examples of a class, and the semantic branch only a few.
 
     So objects are selected by their probability of being any thing. Each then takes the class with
-    the highest mean semantic logit under its mask, and its score falls if that class is in doubt.
-    The mask head should be class-agnostic.
+    the highest mean semantic logit under its mask. Its score falls if that class or the mask is in
+    doubt. The mask head should be class-agnostic.
     """
 
     def select(self, boxes: Tensor, scores: Tensor, size: Size) -> Instances:
@@ -32,20 +32,29 @@ class NamingPanopticHead(PanopticHead):
         )
 
     def forward(self, semantic: SemanticLogits, things: Instances, size: Size) -> Segments:
+        masks = things.mask_logits.sigmoid()
+        classes, scores = things.pred_classes, things.scores * _expected_iou(masks)
         numbering = semantic.numbering
         if numbering.num_channels - numbering.num_stuff > 1:
-            things = self._named(semantic, things)
-        return super().forward(semantic, things, size)
+            logits = _under_masks(semantic, things.pred_boxes.tensor, masks)
+            sureness, classes = logits.softmax(dim=1).max(dim=1)
+            scores = scores * sureness
+        fields = things.get_fields() | {"pred_classes": classes, "scores": scores}
+        order = scores.argsort(descending=True)
+        kept = order[scores[order] > self.score_threshold]
+        return super().forward(semantic, Instances(things.image_size, **fields)[kept], size)
 
-    def _named(self, semantic: SemanticLogits, things: Instances) -> Instances:
-        masks = F.avg_pool2d(things.mask_logits[:, None].sigmoid(), 2)  # (N, 1, m, m)
-        side = int(masks.shape[2])
-        pool = GatherROIAlign((side, side), 1 / semantic.stride, sampling_ratio=1)
-        logits = semantic.values[None, semantic.numbering.num_stuff :]
-        in_boxes = pool(logits, F.pad(things.pred_boxes.tensor, (1, 0)))  # (N, K, m, m)
-        means = (in_boxes * masks).sum(dim=(2, 3)) / masks.sum(dim=(2, 3)).clamp(min=1e-6)
-        sureness, classes = means.softmax(dim=1).max(dim=1)
-        named = things.get_fields() | {"pred_classes": classes, "scores": things.scores * sureness}
-        order = named["scores"].argsort(descending=True)
-        order = order[named["scores"][order] > self.score_threshold]
-        return Instances(things.image_size, **named)[order]
+
+def _expected_iou(masks: Tensor) -> Tensor:
+    """(N, M, M) probabilities -> (N,) each mask's IoU with the truth, if they are right."""
+    inside = (masks > 0.5).float()
+    return (masks * inside).sum(dim=(1, 2)) / masks.maximum(inside).sum(dim=(1, 2)).clamp(min=1)
+
+
+def _under_masks(semantic: SemanticLogits, boxes: Tensor, masks: Tensor) -> Tensor:
+    """(N, 4) boxes and (N, M, M) probabilities -> (N, K) mean logits of the thing classes."""
+    weights = F.avg_pool2d(masks[:, None], 2)
+    side = int(weights.shape[2])
+    pool = GatherROIAlign((side, side), 1 / semantic.stride, sampling_ratio=1)
+    logits = pool(semantic.values[None, semantic.numbering.num_stuff :], F.pad(boxes, (1, 0)))
+    return (logits * weights).sum(dim=(2, 3)) / weights.sum(dim=(2, 3)).clamp(min=1e-6)

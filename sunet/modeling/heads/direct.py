@@ -18,10 +18,6 @@ from sunet.layers.discriminant import Moments, fit_discriminant
 from sunet.modeling.meta_arch import PanopticRCNN
 from sunet.utils.errors import InputError
 
-# The correction learns to favour the classes that it sees most, and the direct path does not. So in
-# prediction the direct path counts this many times.
-DIRECT_WEIGHT = 1.5
-
 
 @SEM_SEG_HEADS_REGISTRY.register()
 class DirectSemanticHead(SemSegFPNHead):
@@ -32,15 +28,23 @@ class DirectSemanticHead(SemSegFPNHead):
 
     Args:
         direct_feature, direct_shape: the name and shape of the feature, which the neck passes on.
+        direct_weight: how many times the direct path counts in prediction. The correction learns
+            to favour the classes that it sees most, and the direct path does not.
         head_arguments: those of `SemSegFPNHead`.
     """
 
     @configurable
     def __init__(
-        self, *, direct_feature: str, direct_shape: ShapeSpec, **head_arguments: Any
+        self,
+        *,
+        direct_feature: str,
+        direct_shape: ShapeSpec,
+        direct_weight: float = 1.0,
+        **head_arguments: Any,
     ) -> None:
         super().__init__(**head_arguments)
         self.direct_feature, self.direct_stride = direct_feature, direct_shape.stride
+        self.direct_weight = direct_weight
         self.direct = nn.Conv2d(direct_shape.channels, self.predictor.out_channels, 1)
         for parameter in (*self.direct.parameters(), *self.predictor.parameters()):
             nn.init.zeros_(parameter)
@@ -50,13 +54,17 @@ class DirectSemanticHead(SemSegFPNHead):
         if not cfg.SUNET.NECK.PASS_ON:
             raise InputError("DirectSemanticHead needs a feature in SUNET.NECK.PASS_ON")
         feature = cfg.SUNET.NECK.PASS_ON[0]
-        own = {"direct_feature": feature, "direct_shape": input_shape[feature]}
+        own = {
+            "direct_feature": feature,
+            "direct_shape": input_shape[feature],
+            "direct_weight": cfg.SUNET.DIRECT_WEIGHT,
+        }
         return super().from_config(cfg, input_shape) | own
 
     def layers(self, features: dict[str, Tensor]) -> Tensor:
         """The pyramid and the direct feature -> (B, C, H / 4, W / 4) logits."""
         direct = self.direct(features[self.direct_feature])
-        direct = direct if self.training else direct * DIRECT_WEIGHT
+        direct = direct if self.training else direct * self.direct_weight
         factor = self.direct_stride / self.common_stride
         return super().layers(features) + F.interpolate(direct, None, factor, mode="bilinear")
 
