@@ -34,6 +34,7 @@ def open_session(model: Any, device: str = "cpu") -> Any:
     options = runtime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # Torch runs next.
+    options.enable_mem_pattern = False  # It would plan its memory anew for each picture size.
     options.log_severity_level = 3
     providers: list[Any] = ["CPUExecutionProvider"]
     if device.startswith("cuda") and "CUDAExecutionProvider" in runtime.get_available_providers():
