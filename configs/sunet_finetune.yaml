@@ -41,6 +41,7 @@ SUNET:
     - MODEL.ROI_HEADS.BATCH_SIZE_PER_IMAGE
     - SUNET.INPUT.SAME_SCALE
     - SUNET.INPUT.AUGMENTATIONS
+    - SUNET.DIRECT_WEIGHT
     - INPUT.FORMAT
     - MODEL.PIXEL_MEAN
     - MODEL.PIXEL_STD
@@ -56,7 +57,6 @@ SUNET:
     START_AS_FPN: True
   FUSION:
     NAME: "NamingPanopticHead"
-  MORE_OBJECTS: "always"
   SOLVER:
     BACKBONE_LR_FACTOR: 0.05
     LR_FACTORS: [[".activation.", 1.0], [".detail.", 0.15], [".direct.", 0.25]]

@@ -7,5 +7,5 @@ MODEL:
     CONV_DIM: 128
 SUNET:
   BACKBONE:
-    NAME: "timm/vit_base_patch14_dinov2.lvd142m"
+    NAME: "timm/vit_base_patch14_dinov2.lvd142m"  # MODEL.WEIGHTS follows this.
     FROZEN_SHARE: 0.75

@@ -20,16 +20,16 @@ def for_timm_backbone(weights: Weights, model: nn.Module, cfg: CfgNode) -> Weigh
     The weights of a whole model, and those for any other backbone, stay as they are.
     """
     state = model.state_dict()
-    kinds = {_kind(name) for name in state if name.startswith(NETWORK)}
+    kinds = {_kind(name) for name in state if name.startswith((NETWORK, DETAIL))}
     if not (kinds and weights.classifier):
         return weights
-    # The backbone has lost its last layers. Surplus blocks stay, so that they are refused.
     tensors = {NETWORK + name: tensor for name, tensor in weights.classifier.items()}
-    tensors = {name: tensor for name, tensor in tensors.items() if _kind(name) in kinds}
     detail = {name: tensor for name, tensor in state.items() if name.startswith(DETAIL)}
-    if detail and cfg.SUNET.BACKBONE.DETAIL_WEIGHTS:
-        detail = {name: tensor for name, tensor in _detail_weights(cfg).items() if name in state}
-    return replace(weights, tensors=tensors | detail)
+    tensors |= _detail_weights(cfg) if detail and cfg.SUNET.BACKBONE.DETAIL_WEIGHTS else detail
+    # The backbone has lost its last layers. Surplus blocks stay, so that they are refused.
+    return replace(
+        weights, tensors={n: tensor for n, tensor in tensors.items() if _kind(n) in kinds}
+    )
 
 
 def _kind(name: str) -> str:

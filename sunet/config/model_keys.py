@@ -52,7 +52,7 @@ def add_model_keys(node: CfgNode) -> None:
     node.TOWER.NORM = ""
 
     node.FIT_IMAGES = 200  # the most training crops to which DirectSemanticHead is first fitted
-    node.DIRECT_WEIGHT = 1.25  # of its direct path in prediction; more favours rare classes
+    node.DIRECT_WEIGHT = 1.0  # of its direct path in prediction; more favours rare classes
     node.SEPARABLE_MASK_HEAD = True  # of EfficientPSMaskHead
     # One semantic channel for all things, channel 0, as in Detectron2's Panoptic FPN.
     node.MERGED_THINGS = False

@@ -17,6 +17,9 @@ SCALE_JITTER = (0.7, 1.2)  # of training sizes around the test size
 CROP_PIXELS = 352 * 640
 WIDEST_CROP = 640 / 352
 SPECK_SHARE, SPECK_PIXELS = 0.005, 2048  # Stuff that is larger than either is never dropped.
+# With this many classes, and so few images for each, the fitted classifier gets more weight. It
+# knows the rare classes better than the trained layers do, but its outlines are coarse.
+MANY_CLASSES, FEW_IMAGES, RARE_CLASS_WEIGHT = 40, 10, 1.5
 EPOCHS = 40
 STEP_LIMITS = (1000, 90_000)
 MOST_REGIONS = 512  # that the ROI heads train on, in a crop
@@ -44,6 +47,8 @@ def settings_from_data(cfg: CfgNode, data: Splits) -> dict[str, Any]:
     speck = min(int(SPECK_SHARE * found.short_side * found.long_side), SPECK_PIXELS)
     widest = WIDEST_CROP if found.has_up else 1  # A square crop is the same when it is turned.
     shape = math.sqrt(np.clip(found.width_to_height, 1 / widest, widest))
+    classes = len(data.labels)
+    has_rare_classes = classes >= MANY_CLASSES and images < FEW_IMAGES * classes
     crop_side = math.sqrt(CROP_PIXELS)
     return {
         "INPUT.MIN_SIZE_TEST": short_side,
@@ -52,6 +57,7 @@ def settings_from_data(cfg: CfgNode, data: Splits) -> dict[str, Any]:
         "SUNET.INPUT.SAME_SCALE": found.larger_is_wider or pixels > 1.1 * MOST_PIXELS,
         "SUNET.INPUT.AUGMENTATIONS": [] if found.has_up else ["turns", "color"],
         "MODEL.PANOPTIC_FPN.COMBINE.STUFF_AREA_LIMIT": min(found.small_stuff_area, speck),
+        "SUNET.DIRECT_WEIGHT": RARE_CLASS_WEIGHT if has_rare_classes else 1.0,
         "SOLVER.MAX_ITER": steps,
         "TEST.EVAL_PERIOD": _validation_period(cfg, data, steps, pixels),
         **_limits_for_crowds(cfg, found, zoom, pixels),

@@ -105,6 +105,10 @@ def test_each_window_of_a_transformer_is_a_picture_of_its_own(tmp_path):
 def test_the_weights_of_a_deeper_network_are_refused(tmp_path):
     with pytest.raises(sunet.InputError, match=r"also has .*blocks\.6"):
         with_weights(TRANSFORMER, tmp_path, depth=7)
+    file, resnet = tmp_path / "resnet.safetensors", timm.create_model("resnet34")
+    safetensors.torch.save_file(resnet.state_dict(), file)
+    with pytest.raises(sunet.InputError, match=r"also has .*detail\.res2\.2"):
+        with_weights(TRANSFORMER, tmp_path, {"SUNET.BACKBONE.DETAIL_WEIGHTS": file})
 
 
 def test_the_convolutional_path_is_a_resnet_whatever_the_transformers_pixel_statistics(tmp_path):

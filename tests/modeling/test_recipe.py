@@ -10,6 +10,7 @@ from torch.testing import assert_close
 
 import sunet
 from sunet.config import shipped_configs
+from sunet.engine.plan import plan_run
 from sunet.engine.solver import build_optimizer
 from sunet.layers import discriminant
 from sunet.layers.discriminant import Moments, fit_discriminant
@@ -18,7 +19,7 @@ from sunet.modeling.heads.direct import fit_classifiers
 from sunet.modeling.heads.refining import OverlapScores
 from sunet.modeling.semantic_logits import SemanticLogits
 from sunet.structures.numbering import Numbering
-from tests.support import TINY, training_sample
+from tests.support import TINY, training_sample, write_panoptic
 
 SMALL = TINY | {"SUNET.BACKBONE.NAME": "timm/test_vit", "SUNET.PRECISION": "fp32"}
 COLOURS = torch.tensor([[250, 20, 20], [20, 250, 20], [20, 20, 250]], dtype=torch.uint8)
@@ -124,6 +125,22 @@ def test_the_semantic_branch_names_an_object_by_the_pixels_of_its_mask():
     ids, (segment,) = fusion(semantic, things, (64, 64)).panoptic_seg(semantic.numbering)
     assert segment["category_id"] == 2 and segment["score"] == pytest.approx(0.9, abs=0.01)
     assert ids[:, 44:].all() and not ids[:, :40].any()
+
+    things.mask_logits = things.mask_logits.clamp(max=np.log(3))  # The mask is now 75% sure.
+    _, (segment,) = fusion(semantic, things, (64, 64)).panoptic_seg(semantic.numbering)
+    assert segment["score"] == pytest.approx(0.9 * 0.75, abs=0.01)
+
+
+@pytest.mark.parametrize(("classes", "weight"), [(3, 1.0), (50, 1.5)])
+def test_the_fitted_classifier_counts_for_more_among_many_rare_classes(classes, weight, tmp_path):
+    extra = [{"id": 100 + n, "name": f"rare {n}", "isthing": 1} for n in range(classes - 3)]
+    data = write_panoptic(tmp_path, edit=lambda content: content["categories"].extend(extra))
+    settings = SMALL | {"DATASETS.TRAIN": [str(data)], "OUTPUT_DIR": tmp_path / "run"}
+    model = build_model(plan_run(sunet.get_config("sunet_finetune", settings)).cfg)
+    model.sem_seg_head.direct.bias.data += 1
+    images = model.preprocess_image([training_sample()])
+    for training, expected in ((True, 1.0), (False, weight)):
+        assert model.train(training).dense_outputs(images)[1].allclose(torch.tensor(expected))
 
 
 def test_new_layers_in_the_backbone_learn_at_the_heads_rate():

@@ -49,7 +49,7 @@ def _create(name: str) -> Any:
     if "." in name and name not in timm.list_pretrained(name):
         raise InputError(f"SUNET.BACKBONE.NAME: timm {timm.__version__} has no weights {name!r}")
     with torch.device("meta"):  # Only the class is wanted, so no weights are made.
-        plain = timm.create_model(name)
+        plain: Any = timm.create_model(name)
     any_size: Any = {"dynamic_img_size": True} if hasattr(plain, "dynamic_img_size") else {}
     if plain.pretrained_cfg.get("fixed_input_size") and not any_size:
         raise InputError(f"SUNET.BACKBONE.NAME: timm's {name} takes pictures of one size only")

@@ -93,7 +93,9 @@ def fit_classifiers(
     is_new[_head_channels(model, bias.new_tensor(classes or []).long())] = True
     for parameter, fitted in ((head.direct.weight, weight), (head.direct.bias, bias)):
         fitted = fitted.view_as(parameter)
-        if not is_new.all():  # Logits mean nothing on their own, so these move to the old ones.
+        # Only differences between logits matter, and the trained rows may all have drifted one way.
+        # The new rows are shifted by the mean distance of the trained rows from their own fit.
+        if not is_new.all():
             fitted = fitted + (parameter - fitted)[~is_new].mean(dim=0)
         parameter[is_new] = fitted[is_new]
 
