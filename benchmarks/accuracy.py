@@ -60,7 +60,7 @@ SCORES = {
 }
 # Detectron2's Panoptic FPN under the KITTI protocol. This program does not train it.
 PEER_PQ, PEER_DETECTIONS = 27.5, 20
-TIMED_PICTURES = 10
+TIMED_PICTURES = 5
 
 Report = dict[str, Any]
 
