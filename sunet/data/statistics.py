@@ -16,6 +16,7 @@ SAMPLE = 200  # At most this many images of each data set are read.
 SAMPLE_PIXELS, FEWEST = 400_000_000, 20  # Of large pictures fewer are, down to this many.
 COMMON_SHARE = 0.1  # A class is common if it has this share of the objects.
 VARIED_SIZES = 0.2  # Sizes vary if the deviation of their logarithms is over this.
+WIDER_SLOPE = 0.75  # Details grow as this power of the pictures' size, or less, in wider views.
 
 
 class Statistics(NamedTuple):
@@ -123,7 +124,7 @@ def _measure_image(record: Record, labels: LabelSpace) -> _Image:
 
 
 def _larger_is_wider(images: list[_Image], by_things: bool) -> bool:
-    """In a sharper picture the details are larger in proportion, and in a wider one not at all."""
+    """Whether the details grow clearly less than the pictures do, unlike those of sharper ones."""
     images = [image for image in images if image.things or not by_things]
     sizes = np.log([np.prod(image.size) for image in images]) / 2
     details = [
@@ -132,4 +133,7 @@ def _larger_is_wider(images: list[_Image], by_things: bool) -> bool:
         else image.run_length
         for image in images
     ]
-    return bool(sizes.std() > VARIED_SIZES and np.polyfit(sizes, np.log(details), 1)[0] < 0.5)
+    if len(images) < 3 or sizes.std() <= VARIED_SIZES:
+        return False
+    (slope, _), covariance = np.polyfit(sizes, np.log(details), 1, cov=True)
+    return bool(slope < min(WIDER_SLOPE, 1 - 2 * np.sqrt(covariance[0, 0])))

@@ -70,7 +70,9 @@ def _test_size(cfg: CfgNode, found: Statistics) -> int:
         return cfg.INPUT.MIN_SIZE_TEST or round(found.short_side)
     if "INPUT.MIN_SIZE_TRAIN" not in cfg.SUNET.AUTO:
         return round(statistics.fmean(cfg.INPUT.MIN_SIZE_TRAIN))
-    most_zoom = cfg.SUNET.INPUT.MOST_ZOOM
+    # A picture that would not even fill a crop is cheap, and may be enlarged twice over.
+    filling = 1.1 * math.sqrt(CROP_PIXELS / (found.short_side * found.long_side))
+    most_zoom = np.clip(filling, cfg.SUNET.INPUT.MOST_ZOOM, cfg.SUNET.INPUT.MOST_ZOOM**2)
     wanted = float(np.clip(OBJECT_SIDE / found.object_side, 1, most_zoom))
     affordable = math.sqrt(MOST_PIXELS / (found.short_side * found.long_side))
     zoom = min(wanted, affordable)
