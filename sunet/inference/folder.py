@@ -83,7 +83,12 @@ class PredictionFolder:
     def start(self, inputs: Mapping[str, Input]) -> None:
         """Withdraw whatever this run must do again, so that all finished entries can be trusted."""
         if (self.path / MANIFEST).is_file():
-            change = _describe_change(read_json(self.path / MANIFEST), self._origin)
+            earlier = read_json(self.path / MANIFEST)
+            if earlier["classes"] != self._origin["classes"] and (
+                kept := self._editable_listings()
+            ):
+                raise InputError(f"{kept[0]}: numbers the classes of another model. Change --out")
+            change = _describe_change(earlier, self._origin)
             for name in [entry["name"] for entry in self._stale(self.entries(), inputs, change)]:
                 self._entry_file(name).replace(self._entry_file(name, PENDING))
         else:
@@ -136,13 +141,18 @@ class PredictionFolder:
     def publish(self) -> None:
         """Write the listings anew. That takes time in proportion to all the finished pictures."""
         for kind, writer in self.writers.items():
-            if writer.listing:
+            if writer.listing and self.path / writer.listing not in self._editable_listings():
                 with replacing(self.path / writer.listing) as file:
                     for text in writer.list_all(partial(self._listed, kind)):
                         file.write(text.encode(errors="backslashreplace"))
                 if writer.second_listing:
                     with replacing(self.path / writer.second_listing) as file:
                         file.write((self.path / writer.listing).read_bytes())
+
+    def _editable_listings(self) -> list[Path]:
+        """Those that exist. People add classes to them, so they are written only once."""
+        names = [writer.listing for writer in self.writers.values() if writer.editable]
+        return [self.path / name for name in names if name and (self.path / name).exists()]
 
     def _listed(self, kind: str) -> Iterator[Entry]:
         for entry in self.entries():

@@ -107,7 +107,7 @@ class Job:
     def _read(self, task: Task) -> Iterator[Prepared]:
         source, part = task
         with self._reporting(source):
-            yield source, part, (picture := part.read()), self.model.prepare(picture)
+            yield source, part, (picture := part.read()), self.model.prepare(picture, part.video)
 
     def _segment(self, batch: list[Prepared]) -> None:
         try:

@@ -99,7 +99,7 @@ class Predictor:
         """Results one by one, in steady memory, while the next pictures are being read."""
 
         def prepare(part: Part) -> tuple[Part, np.ndarray, dict[str, Any]]:
-            return part, (pixels := part.read()), self.model.prepare(pixels)
+            return part, (pixels := part.read()), self.model.prepare(pixels, part.video)
 
         given: Any = pictures if _is_many(pictures) else [pictures]
         prepared = map_in_threads(prepare, (part for one in given for part in _parts(one)), 1)

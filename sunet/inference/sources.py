@@ -36,6 +36,7 @@ class Part(NamedTuple):
     path: Path | None
     number: int | None  # of the page or the frame, in a file that has several
     read: Callable[[], np.ndarray]  # gives (H, W, 3) RGB
+    video: Path | None = None  # the file, if this is a frame
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,7 @@ class Source:
         """Its one picture, its pages or its frames. A damaged video raises after its last."""
         if self.is_video:
             for number, frame in enumerate(VideoReader(self.path)):
-                yield Part(self.path, number, frame.pixels)
+                yield Part(self.path, number, frame.pixels, self.path)
         elif self.record:
             yield Part(self.path, None, partial(read_record_picture, self.record))
         else:

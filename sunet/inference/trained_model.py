@@ -25,6 +25,7 @@ from sunet.data.records import Dataset
 from sunet.inference.backends.onnx_network import OnnxNetwork
 from sunet.inference.large_pictures import find_scale, predict_large
 from sunet.inference.tta import observe_augmented
+from sunet.io.video import VideoReader
 from sunet.modeling.build import build_fusion, build_network
 from sunet.modeling.evidence import Detail, Evidence
 from sunet.modeling.meta_arch import PanopticRCNN
@@ -183,7 +184,10 @@ class TrainedModel:
             return self.network.observe([image], False)[0].semantic
 
         picture, video = sample["picture"], sample.get("video")
-        scale = self._video_scales.get(video) or find_scale(look, picture, self.cfg)
+        if not (scale := self._video_scales.get(video)):
+            # A resumed run or another process starts at a later frame, and must still agree.
+            first = next(iter(VideoReader(video))).pixels() if video else picture
+            scale = find_scale(look, first, self.cfg)
         self._video_scales = {video: scale} if video else {}
         return predict_large(predict, picture, scale, self.cfg)
 

@@ -38,7 +38,8 @@ def planned(data, config="sunet_R50_finetune", **settings):
     ("shape", "car", "short_side", "crop"),
     [
         ((400, 1200), 10, 591, [352, 640]),  # enlarged as far as 2²⁰ pixels allow
-        ((200, 200), 10, 300, [480, 480]),  # by half at most
+        ((400, 400), 10, 600, [480, 480]),  # by half at most
+        ((200, 200), 10, 450, [480, 480]),  # or by half again, as it does not fill a crop
         ((600, 300), 30, 360, [640, 352]),  # until the car is 36 pixels
         ((480, 640), 200, 480, [416, 544]),
         ((2048, 2048), 500, 1024, [480, 480]),
@@ -94,7 +95,7 @@ def test_a_later_base_a_schedule_and_values_per_set_are_kept(tmp_path):
     )
     cfg = planned(write_panoptic(tmp_path), mine)
     assert (cfg.INPUT.CROP.SIZE, cfg.SOLVER.WARMUP_ITERS) == ([8, 8], 500)
-    assert (per_set, 72) == (cfg.SUNET.DATA.PER_SET, cfg.INPUT.MIN_SIZE_TEST)
+    assert (per_set, 94) == (cfg.SUNET.DATA.PER_SET, cfg.INPUT.MIN_SIZE_TEST)
 
 
 def test_a_resumed_run_keeps_its_choices_and_its_number_of_processes(tmp_path, run, attempt):
@@ -106,7 +107,7 @@ def test_a_resumed_run_keeps_its_choices_and_its_number_of_processes(tmp_path, r
     other = one_car(tmp_path / "other", 200, 200, 10)
     assert "already taken 1 steps" in run("train", other, *options).out
     content = torch.load(out / "model_final.pth")
-    assert content["config"]["INPUT.MIN_SIZE_TEST"] == 72
+    assert content["config"]["INPUT.MIN_SIZE_TEST"] == 94
 
     content["trainer"]["processes"] = 2
     torch.save(content, out / "model_final.pth")
@@ -136,7 +137,7 @@ def test_widths_follow_the_starting_weights_and_evaluation_follows_training(tmp_
     settings = {key: value for key, value in TINY.items() if key not in unset}
     start = settings | {"MODEL.WEIGHTS": tmp_path / "paper.pth", "SOLVER.BASE_LR": 0}
     log = run("train", data, "--val", data, "--steps", 1, "--out", out, *flags(start)).out
-    assert "INPUT.MIN_SIZE_TEST 72" in log and "SUNET.BLOCK.GAIN False" in log
+    assert "INPUT.MIN_SIZE_TEST 94" in log and "SUNET.BLOCK.GAIN False" in log
     trained = torch.load(out / "model_final.pth")["model"]
     for name in ("backbone.rising_lateral3.weight", "roi_heads.mask_head.deconv.weight"):
         assert torch.equal(trained[name], paper[name])
@@ -168,4 +169,5 @@ def test_real_pictures_are_turned_only_if_they_have_no_up(
 ):
     cfg = planned(real / data, OUTPUT_DIR=tmp_path, **settings)
     assert ("turns" not in cfg.SUNET.INPUT.AUGMENTATIONS) == has_up
+    assert data.startswith("nuclei") == cfg.SUNET.INPUT.SAME_SCALE
     assert objects <= cfg.TEST.DETECTIONS_PER_IMAGE < 1.5 * objects

@@ -52,7 +52,7 @@ class ColorModel:
     def __init__(self, weights="a"):
         self.identity = {"weights": weights}
 
-    def prepare(self, picture):
+    def prepare(self, picture, video):
         return picture
 
     def segment(self, pictures):
@@ -316,6 +316,17 @@ def test_labelme_files_can_be_edited_and_are_then_never_overwritten(photos, tmp_
     before = untouched.stat().st_mtime_ns
     predict(photos, out, ("labelme",), ColorModel("b"))
     assert json.loads(edited.read_text()) == content and untouched.stat().st_mtime_ns != before
+
+
+def test_a_class_added_to_the_yolo_yaml_is_kept(photos, tmp_path):
+    predict(photos, out := tmp_path / "out", ("yolo",))
+    listing = out / "yolo" / "data.yaml"
+    listing.write_text(edited := listing.read_text() + "  9: tyre\n")
+    predict(photos, out, ("yolo",), ColorModel("b"))
+    other = SimpleNamespace(model=ColorModel("c"), labels=LabelSpace(LABELS.things))
+    with pytest.raises(sunet.InputError, match=r"data\.yaml: numbers the classes of another"):
+        predict_files(other, [str(photos)], out, ReadOptions(), ("yolo",))
+    assert listing.read_text() == edited
 
 
 def test_the_table_keeps_names_as_text_and_says_how_sure_the_model_is(photos, tmp_path):

@@ -1,5 +1,7 @@
 """Large pictures: their scale, their tiles, and the seams between those."""
 
+from contextlib import closing
+
 import numpy as np
 import pytest
 import torch
@@ -10,6 +12,7 @@ from PIL import Image
 import sunet
 from sunet.evaluation.pq import match_segments, summarize
 from sunet.inference.tiles import predict_in_tiles, tile_grid
+from sunet.io.video import VideoWriter
 from sunet.structures.segments import Meaning, Panoptic
 from tests.data.conversions import to_coco
 from tests.support import read_all
@@ -97,6 +100,20 @@ def test_the_scale_can_be_fixed(checkpoint, mosaic):
     assert right > 0.9 * one_by_one > 4 * wrong
     with pytest.raises(sunet.InputError, match="--scale"):
         sunet.evaluate(checkpoint, data, scale=-1)
+
+
+def test_any_frame_gets_the_scale_of_its_videos_first(checkpoint, mosaic, scene, tmp_path, caplog):
+    wide = np.array(Image.open(mosaic[0].parents[2] / "mosaic.png"))[:512]
+    sharp = np.array(Image.open(scene).resize((1024, 512), Image.BICUBIC))
+    with closing(VideoWriter(video := tmp_path / "zooming.mp4", 10)) as writer:
+        writer.add(sharp)
+        writer.add(wide)
+    model = sunet.Predictor(checkpoint).model
+    with caplog.at_level("INFO", "sunet"):
+        model.segment([model.prepare(wide, video)])
+        assert "as sharp as" in caplog.text and "a wider view" not in caplog.text
+        model.segment([model.prepare(wide)])
+        assert "a wider view" in caplog.text
 
 
 def test_a_sharper_picture_is_shrunk(checkpoint, scene):
