@@ -9,11 +9,11 @@ from typing import Any
 
 import cv2
 
+from sunet.checkpoint.sources import BEST, FINAL
 from sunet.config import get_config
 from sunet.data.catalog import open_dataset
 from sunet.data.records import Dataset, read_truth
 from sunet.demo.scenes import write_scenes
-from sunet.checkpoint.sources import BEST, FINAL
 from sunet.engine.run_folder import RunFolder
 from sunet.engine.trainer import train
 from sunet.inference.predictor import Predictor
