@@ -113,7 +113,7 @@ def _sample(dataset: Dataset) -> list[Record]:
 def _measure_image(record: Record, labels: LabelSpace) -> _Image:
     picture = read_record_picture(record)
     truth = read_truth(record, labels, picture)
-    segments = [segment for segment in truth.segments if not segment.iscrowd]
+    segments = [segment.without_mask() for segment in truth.segments if not segment.iscrowd]
     return _Image(
         truth.ids.shape,
         [segment for segment in segments if segment.isthing],

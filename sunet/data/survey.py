@@ -144,7 +144,8 @@ def _survey(dataset: Dataset, title: str, out: Path | None, draw: Draw | None) -
 
     def visit(record: Record, picture: np.ndarray, truth: Panoptic) -> None:
         background = int(truth.runs.areas[truth.runs.ids == BACKGROUND].sum())
-        images.append((truth.segments, truth.ids.size, background))
+        segments = [segment.without_mask() for segment in truth.segments]
+        images.append((segments, truth.ids.size, background))
         if format and record["decode"] is not decode_empty:
             oddities.append(format.count_oddities(record, dataset.labels, truth))
         if out and draw:

@@ -1,7 +1,7 @@
 """A panoptic segmentation: one id per pixel, and what each id stands for."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import InitVar, dataclass
+from dataclasses import InitVar, dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -41,6 +41,10 @@ class Segment:
 
     def __post_init__(self, ids: np.ndarray) -> None:
         object.__setattr__(self, "_ids", ids)
+
+    def without_mask(self) -> "Segment":
+        """A copy to keep for many images, as it does not hold the id map in memory."""
+        return replace(self, ids=np.empty((0, 0), np.int32))
 
     @property
     def window(self) -> tuple[slice, slice]:
