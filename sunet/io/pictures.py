@@ -76,11 +76,6 @@ def read_header(path: str | PathLike) -> Header:
         return Header((image.height, image.width), _orientation(image), 1)
 
 
-def picture_size(path: str | PathLike) -> tuple[int, int]:
-    """Height and width as a viewer shows them."""
-    return read_header(path).size
-
-
 def page_count(path: str | PathLike) -> int:
     """How many pictures a TIFF holds. Any other file holds one."""
     return len(tiff.list_pictures(path)) if tiff.is_tiff(path) else 1

@@ -21,7 +21,7 @@ from sunet.checkpoint.settings import set_class_counts
 from sunet.checkpoint.stored import Description
 from sunet.data.catalog import open_dataset
 from sunet.inference.backends.int8 import plan
-from sunet.inference.backends.onnx_export import export_onnx
+from sunet.inference.backends.onnx_export import _resizing_rule, export_onnx
 from sunet.inference.backends.onnx_graph import open_session
 from sunet.inference.trained_model import TrainedModel
 from sunet.io.pictures import read_picture
@@ -139,12 +139,19 @@ def test_the_metadata_states_the_resizing_rule(checkpoint, exported):
         onnxruntime.InferenceSession(exported).get_modelmeta().custom_metadata_map["sunet"]
     )
     model, rule = TrainedModel.load(checkpoint), stored["resize"]
-    for height, width in [(300, 500), (90, 40), (50, 3000)]:
+    for height, width in [(200, 400), (90, 40), (20, 3000)]:
         factor = min(
             rule["short_side"] / min(height, width), rule["long_side"] / max(height, width)
         )
         image = model.prepare(np.zeros((height, width, 3), np.uint8))["image"]
         assert image.shape[1:] == (round(height * factor), round(width * factor))
+
+
+def test_a_fixed_scale_in_the_metadata_counts_from_that_of_training(checkpoint):
+    cfg = TrainedModel.load(checkpoint, None, {"SUNET.INPUT.SCALE": 0.25}).cfg.clone()
+    cfg.defrost()
+    cfg.INPUT.MIN_SIZE_TEST = 2 * min(cfg.SUNET.INPUT.TRAINED_ON[0])
+    assert _resizing_rule(cfg) == {"scale": 0.5}
 
 
 @pytest.mark.parametrize(

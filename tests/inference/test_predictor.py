@@ -16,7 +16,7 @@ from PIL import Image, ImageOps
 
 import sunet
 from sunet.demo.scenes import write_scenes
-from sunet.io.pictures import picture_size, read_picture
+from sunet.io.pictures import read_header, read_picture
 from sunet.io.video import VideoWriter
 from tests.support import read_all, save_picture, write_panoptic
 
@@ -85,7 +85,7 @@ def test_pictures_are_read_as_a_viewer_shows_them(scene, tmp_path):
     for name, (stored, options, shown) in cases.items():
         stored.save(tmp_path / name, **options)
         assert np.array_equal(read_picture(tmp_path / name), shown.convert("RGB")), name
-        assert picture_size(tmp_path / name) == (128, 256)
+        assert read_header(tmp_path / name).size == (128, 256)
     image.save(tmp_path / "phone.jpg", exif=exif)
     assert np.array_equal(
         read_picture(tmp_path / "phone.jpg"),

@@ -142,7 +142,7 @@ def _resizing_rule(cfg: CfgNode) -> dict[str, float]:
     """A picture is resized by the smallest of the factors that these limits allow."""
     ours, stock = cfg.SUNET.INPUT, cfg.INPUT
     if ours.SCALE:
-        return {"scale": ours.SCALE}
+        return {"scale": ours.SCALE * usual_zoom(cfg)}
     if ours.SAME_SCALE or not stock.MIN_SIZE_TEST:
         limit = {"long_side": ours.MAX_SIDE} if ours.MAX_SIDE else {}
         return {"scale": usual_zoom(cfg) if ours.SAME_SCALE else 1.0} | limit
