@@ -74,7 +74,9 @@ def run_score(setup: Setup) -> None:
         output: list[bytes] = []
         command = [sys.executable, "-c", PREAMBLE + program, *files]
         times[name] = own = seconds(
-            lambda c=command, o=output: o.append(subprocess.check_output(c))
+            lambda c=command, o=output: o.append(
+                subprocess.check_output(c, stderr=subprocess.DEVNULL)
+            )
         )
         speed = times["cityscapesscripts"] / own
         rows.append(
