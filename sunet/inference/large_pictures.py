@@ -1,5 +1,6 @@
 """Pictures that cannot simply be resized for the network: finding their scale, and tiling them."""
 
+import functools
 import logging
 import math
 import statistics
@@ -22,6 +23,7 @@ Look = Callable[[np.ndarray, float], SemanticLogits]
 SAMPLES = 3  # At most this many windows are looked at, at each scale that is tried.
 CLEAR_DOUBT = 0.08
 LEAST_DOUBT = 0.02  # Less doubt than this says only that a window is empty.
+CROWD_OUTLINES = 0.5  # A far sharper picture has less than this share of training's outlines.
 
 
 def find_scale(look: Look, picture: np.ndarray, cfg: CfgNode) -> float:
@@ -57,7 +59,9 @@ def _choose_scale(look: Look, picture: np.ndarray, cfg: CfgNode) -> float:
     typical = np.array(ours.TRAINED_ON[0])
     sample_size = np.clip(zoom * typical, ours.TILE / 2, ours.TILE)  # in the network's pixels
 
-    def strangeness(scale: float) -> float:
+    @functools.cache
+    def measure(scale: float) -> tuple[float, float]:
+        """The doubt, and the outlines as a multiple of those of training."""
         size = (sample_size / (scale * zoom)).round().astype(int).tolist()
         doubts, outlines = [], []
         for top, bottom, left, right in dict.fromkeys(_sample_windows(picture.shape[:2], size)):
@@ -65,9 +69,16 @@ def _choose_scale(look: Look, picture: np.ndarray, cfg: CfgNode) -> float:
             certainty, classes = semantic.probabilities.max(dim=0)
             doubts.append(1 - float(certainty.mean()))
             outlines.append(outline_density(classes.cpu().numpy()) / semantic.stride * zoom)
-        surprise = np.log(np.mean(outlines) / ours.OUTLINES + 0.01) if ours.OUTLINES else 0
-        return math.log(max(statistics.fmean(doubts), LEAST_DOUBT)) + abs(float(surprise))
+        multiple = statistics.fmean(outlines) / ours.OUTLINES if ours.OUTLINES else 1
+        return statistics.fmean(doubts), multiple
 
+    def strangeness(scale: float) -> float:
+        doubt, outlines = measure(scale)
+        return math.log(max(doubt, LEAST_DOUBT)) + abs(math.log(outlines + 0.01))
+
+    # Where training kept one scale, many outlines are a crowd, which shrinking would wipe out.
+    if ours.SAME_SCALE and measure(1.0)[1] > CROWD_OUTLINES:
+        return 1.0
     # Most large pictures are sharper ones, which need no second look if the first is clear.
     shrunk = math.sqrt(typical.prod() / math.prod(picture.shape[:2]))
     first = strangeness(shrunk)

@@ -1,6 +1,7 @@
 """Large pictures: their scale, their tiles, and the seams between those."""
 
 from contextlib import closing
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from PIL import Image
 
 import sunet
 from sunet.evaluation.pq import match_segments, summarize
+from sunet.inference.large_pictures import find_scale
 from sunet.inference.tiles import predict_in_tiles, tile_grid
 from sunet.io.video import VideoWriter
 from sunet.structures.segments import Meaning, Panoptic
@@ -114,6 +116,23 @@ def test_any_frame_gets_the_scale_of_its_videos_first(checkpoint, mosaic, scene,
         assert "as sharp as" in caplog.text and "a wider view" not in caplog.text
         model.segment([model.prepare(wide)])
         assert "a wider view" in caplog.text
+
+
+@pytest.mark.parametrize(("spacing", "expected"), [(8, 1), (400, 0.125)])
+def test_a_crowd_is_not_taken_for_a_sharper_picture(spacing, expected):
+    """The model sees stripes if they are 4 to 100 pixels wide, and doubts its narrow ones."""
+    ours = {"SAME_SCALE": True, "TRAINED_ON": [[256, 256]] * 2, "OUTLINES": 0.02}
+    settings = {f"SUNET.INPUT.{key}": value for key, value in ours.items()}
+    cfg = sunet.get_config("sunet_finetune", settings | {"INPUT.MIN_SIZE_TEST": 256})
+
+    def look(window, scale):
+        width = spacing * scale
+        classes = torch.arange(400) // (width if 4 <= width <= 100 else 200) % 2
+        sure = 0.7 if 4 <= width < 10 else 0.99
+        first = torch.where(classes == 0, sure, 1 - sure).expand(400, 400)
+        return SimpleNamespace(probabilities=torch.stack([first, 1 - first]), stride=1)
+
+    assert find_scale(look, np.zeros((2048, 2048, 3), np.uint8), cfg) == expected
 
 
 def test_a_sharper_picture_is_shrunk(checkpoint, scene):
