@@ -33,8 +33,7 @@ def open_session(model: Any, device: str = "cpu") -> Any:
     runtime.disable_telemetry_events()
     options = runtime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
-    # Its threads spin between operators, but must rest as soon as torch takes over.
-    options.add_session_config_entry("session.force_spinning_stop", "1")
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # Torch runs next.
     options.enable_mem_pattern = False  # It would plan its memory anew for each picture size.
     options.log_severity_level = 3
     providers: list[Any] = ["CPUExecutionProvider"]
