@@ -6,7 +6,7 @@ import pytest
 import tifffile
 from PIL import Image, ImageOps
 
-from sunet.io.pictures import page_count, picture_size, read_picture
+from sunet.io.pictures import page_count, read_header, read_picture
 from sunet.utils.errors import InputError
 
 RAMP = np.linspace(0, 1, 48 * 64).reshape(48, 64)
@@ -67,7 +67,7 @@ def test_no_data_does_not_flatten_the_rest(tmp_path):
 def test_the_first_three_bands_are_read(tmp_path, axes, options):
     bands = np.dstack([COLOURS, 255 - COLOURS[..., :2]]).astype("u2") * 257
     tifffile.imwrite(tmp_path / "a.tif", bands.transpose(axes), **options)
-    assert (page_count(tmp_path / "a.tif"), picture_size(tmp_path / "a.tif")) == (1, (48, 64))
+    assert (page_count(tmp_path / "a.tif"), read_header(tmp_path / "a.tif").size) == (1, (48, 64))
     assert np.array_equal(read_picture(tmp_path / "a.tif"), COLOURS)
 
 
@@ -95,7 +95,7 @@ def test_every_orientation_turns_as_pillow_does(tmp_path, suffix):
         Image.fromarray(COLOURS).save(path, exif=exif)
         expected = np.asarray(ImageOps.exif_transpose(Image.open(path)))
         assert np.array_equal(read_picture(path), expected)
-        assert picture_size(path) == expected.shape[:2]
+        assert read_header(path).size == expected.shape[:2]
         assert np.array_equal(read_picture(path, as_stored=True), COLOURS)
 
 
