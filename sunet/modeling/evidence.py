@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -10,12 +11,11 @@ from detectron2.modeling.postprocessing import detector_postprocess
 from detectron2.structures import Boxes, Instances
 from torch import Tensor
 
-from sunet.modeling.detections import detect
 from sunet.modeling.fusion.base import Fusion
 from sunet.modeling.label_maps import relabel, resize_labels
 from sunet.modeling.semantic_logits import SemanticLogits
 from sunet.structures.box_masks import BoxMasks, Size
-from sunet.structures.numbering import NO_CLASS, Numbering
+from sunet.structures.numbering import Numbering
 from sunet.structures.segments import MAX_SEGMENTS
 
 logger = logging.getLogger(__name__)
@@ -87,18 +87,13 @@ class Evidence:
             return output | {"sem_seg_labels": labels}
 
     def _ranked(self, fusion: Fusion, things: Instances, more: bool) -> Instances:
-        """Mask R-CNN's own detections, which AP scores and which do not pass through the fusion."""
+        """The detections that AP scores, in their reported classes."""
         numbering, scores = self.semantic.numbering, self.class_logits.softmax(dim=1)
-        found = detect(
-            self.boxes, scores, self.semantic.size, fusion.ap_score_threshold, fusion.nms_threshold
-        )
-        reported = numbering.reported(found.pred_classes + numbering.num_stuff)
         # AP also ranks doubtful detections, so a crowd gets room for as many again.
         limit = max(fusion.max_detections, 2 * len(things) * more)
-        kept = (reported != NO_CLASS).nonzero()[:limit, 0]
-        found = found[kept]
-        found.mask_logits = self._masks_reusing(things, found)
-        found.pred_classes = numbering.split(reported[kept])[1]
+        masks_of = partial(self._masks_reusing, things)
+        found = fusion.rank(self.semantic, self.boxes, scores, limit, masks_of)
+        found.pred_classes = numbering.split(numbering.reported_things(found.pred_classes))[1]
         return found
 
     def _masks_reusing(self, known: Instances, wanted: Instances) -> Tensor:

@@ -107,6 +107,10 @@ class Numbering:
         assert self.labels is not None
         return _look_up([category.id for category in self.labels.categories], reported)
 
+    def reported_things(self, things: Tensor) -> Tensor:
+        """The box head's classes -> reported classes."""
+        return self.reported(things + self.num_stuff)
+
     def reported_channels(self) -> list[int]:
         """For each channel, the channel that a model of the reported classes would have.
 

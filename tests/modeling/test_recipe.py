@@ -14,10 +14,12 @@ from sunet.engine.plan import plan_run
 from sunet.engine.solver import build_optimizer
 from sunet.layers import discriminant
 from sunet.layers.discriminant import Moments, fit_discriminant
+from sunet.modeling.evidence import Evidence
 from sunet.modeling.fusion.naming import NamingPanopticHead
 from sunet.modeling.heads.direct import fit_classifiers
 from sunet.modeling.heads.refining import OverlapScores
 from sunet.modeling.semantic_logits import SemanticLogits
+from sunet.structures.labels import LabelSpace
 from sunet.structures.numbering import Numbering
 from tests.support import TINY, training_sample, write_panoptic
 
@@ -129,6 +131,33 @@ def test_the_semantic_branch_names_an_object_by_the_pixels_of_its_mask():
     things.mask_logits = things.mask_logits.clamp(max=np.log(3))  # The mask is now 75% sure.
     _, (segment,) = fusion(semantic, things, (64, 64)).panoptic_seg(semantic.numbering)
     assert segment["score"] == pytest.approx(0.9 * 0.75, abs=0.01)
+
+
+def test_mask_ap_ranks_objects_under_the_names_of_their_segments():
+    """The detector takes both objects for the first class, and is unsure of the right one."""
+    values = torch.zeros(4, 16, 16)
+    values[2, :, :8], values[3, :, 8:] = 9, 9
+    labels = LabelSpace.from_json(
+        [{"id": id, "name": name, "isthing": id > 0} for id, name in enumerate("sabc")]
+    )
+    boxes = torch.tensor([[0.0, 0, 28, 64], [36, 0, 64, 64]])[:, None].expand(2, 3, 4)
+    scores = torch.tensor([[0.8, 0.05, 0.05, 0.1], [0.1, 0.05, 0.05, 0.8]])
+    fusion = NamingPanopticHead(score_threshold=0.5, overlap_threshold=0.3, stuff_area_limit=0)
+
+    def decide(reported):
+        numbering = Numbering.of(labels).viewed_as(labels, LabelSpace(reported))
+        semantic = SemanticLogits(values, 4, (64, 64), numbering)
+        evidence = Evidence(
+            semantic, boxes, scores.log(), lambda found, _: torch.full((len(found), 28, 28), 20.0)
+        )
+        return evidence.decide(fusion, (64, 64), "dense", more=False)
+
+    output = decide(labels.categories)
+    assert [s["category_id"] for s in output["panoptic_seg"][1] if s["isthing"]] == [1]
+    assert output["instances"].pred_classes.tolist() == [1, 2]
+    assert output["instances"].scores.tolist() == pytest.approx([0.9, 0.2], abs=0.01)
+    only_c = decide(labels.categories[::3])["instances"]
+    assert only_c.pred_classes.tolist() == [0] and only_c.pred_boxes.tensor[0, 0] == 36
 
 
 @pytest.mark.parametrize(("classes", "weight"), [(3, 1.0), (50, 1.5)])

@@ -18,7 +18,7 @@ from sunet.modeling.detections import detect
 from sunet.modeling.fusion.segments import Segments, number_segments
 from sunet.modeling.semantic_logits import SemanticLogits
 from sunet.structures.box_masks import Size, corners, on_host, paste, pixel_bounds, put
-from sunet.structures.numbering import Numbering
+from sunet.structures.numbering import NO_CLASS, Numbering
 from sunet.structures.segments import MAX_SEGMENTS
 
 FUSION_REGISTRY = Registry("SUNET_FUSION")
@@ -81,6 +81,23 @@ class Fusion(nn.Module):
         """How many of the selected detections take part."""
         most = MAX_SEGMENTS - numbering.num_stuff
         return most if more or self.max_detections < 0 else min(self.max_detections, most)
+
+    def rank(
+        self,
+        semantic: SemanticLogits,
+        boxes: Tensor,
+        scores: Tensor,
+        limit: int,
+        masks_of: Callable[[Instances], Tensor],
+    ) -> Instances:
+        """The detections that mask AP ranks, with `mask_logits`. They may overlap and be doubtful.
+
+        These are Mask R-CNN's own. There are at most `limit`, and none is of a hidden class.
+        """
+        found = detect(boxes, scores, semantic.size, self.ap_score_threshold, self.nms_threshold)
+        found = found[semantic.numbering.reported_things(found.pred_classes) != NO_CLASS][:limit]
+        found.mask_logits = masks_of(found)
+        return found
 
     def assign(self, semantic: SemanticLogits, things: Instances, size: Size) -> Tensor:
         """The int32 owner of each pixel, at any resolution; the output will have this `size`.

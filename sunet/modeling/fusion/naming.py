@@ -1,5 +1,7 @@
 """The panoptic head, in which the detector finds the objects and the semantic branch names them."""
 
+from collections.abc import Callable
+
 import torch
 from detectron2.structures import Instances
 from torch import Tensor
@@ -12,6 +14,7 @@ from sunet.modeling.fusion.segments import Segments
 from sunet.modeling.semantic_logits import SemanticLogits
 from sunet.ops.roi_align import GatherROIAlign
 from sunet.structures.box_masks import Size
+from sunet.structures.numbering import NO_CLASS
 
 
 @FUSION_REGISTRY.register()
@@ -24,25 +27,44 @@ class NamingPanopticHead(PanopticHead):
     """
 
     def select(self, boxes: Tensor, scores: Tensor, size: Size) -> Instances:
+        return self._any_things(boxes, scores, size, self.score_threshold)
+
+    def rank(
+        self,
+        semantic: SemanticLogits,
+        boxes: Tensor,
+        scores: Tensor,
+        limit: int,
+        masks_of: Callable[[Instances], Tensor],
+    ) -> Instances:
+        """The detections are named as the segments are, so that AP and PQ judge the same model."""
+        found = self._any_things(boxes, scores, semantic.size, self.ap_score_threshold)[:limit]
+        found.mask_logits = masks_of(found)
+        found = _named(semantic, found, 0.0)
+        return found[semantic.numbering.reported_things(found.pred_classes) != NO_CLASS]
+
+    def forward(self, semantic: SemanticLogits, things: Instances, size: Size) -> Segments:
+        return super().forward(semantic, _named(semantic, things, self.score_threshold), size)
+
+    def _any_things(self, boxes: Tensor, scores: Tensor, size: Size, threshold: float) -> Instances:
         classes = scores[:, :-1]
         is_best = classes.argmax(dim=1, keepdim=True) == torch.arange(classes.shape[1]).to(classes)
         any_thing = F.pad(is_best * (1 - scores[:, -1:]), (0, 1))
-        return detect(
-            boxes, any_thing, size, self.score_threshold, self.nms_threshold, across_classes=True
-        )
+        return detect(boxes, any_thing, size, threshold, self.nms_threshold, across_classes=True)
 
-    def forward(self, semantic: SemanticLogits, things: Instances, size: Size) -> Segments:
-        masks = things.mask_logits.sigmoid()
-        classes, scores = things.pred_classes, things.scores * _expected_iou(masks)
-        numbering = semantic.numbering
-        if numbering.num_channels - numbering.num_stuff > 1:
-            logits = _under_masks(semantic, things.pred_boxes.tensor, masks)
-            sureness, classes = logits.softmax(dim=1).max(dim=1)
-            scores = scores * sureness
-        fields = things.get_fields() | {"pred_classes": classes, "scores": scores}
-        order = scores.argsort(descending=True)
-        kept = order[scores[order] > self.score_threshold]
-        return super().forward(semantic, Instances(things.image_size, **fields)[kept], size)
+
+def _named(semantic: SemanticLogits, things: Instances, threshold: float) -> Instances:
+    """The things with their new classes and scores, best first, as far as they pass `threshold`."""
+    masks = things.mask_logits.sigmoid()
+    classes, scores = things.pred_classes, things.scores * _expected_iou(masks)
+    numbering = semantic.numbering
+    if numbering.num_channels - numbering.num_stuff > 1:
+        logits = _under_masks(semantic, things.pred_boxes.tensor, masks)
+        sureness, classes = logits.softmax(dim=1).max(dim=1)
+        scores = scores * sureness
+    fields = things.get_fields() | {"pred_classes": classes, "scores": scores}
+    order = scores.argsort(descending=True)
+    return Instances(things.image_size, **fields)[order[scores[order] > threshold]]
 
 
 def _expected_iou(masks: Tensor) -> Tensor:
