@@ -115,8 +115,11 @@ def build_augmentations(cfg: CfgNode, is_train: bool) -> list[T.Augmentation]:
     if cfg.INPUT.CROP.ENABLED:
         crop = ObjectCrop(cfg.INPUT.CROP.TYPE, cfg.INPUT.CROP.SIZE, ours.OBJECT_CROPS)
         steps.append(crop if ours.SCALE_RANGE else ResizeThenCrop(steps.pop(), crop))
-    _, *flip = detection_utils.build_augmentation(cfg, is_train)
-    key = "SUNET.INPUT.AUGMENTATIONS"
-    return (
-        steps + flip + [registered(AUGMENTATION_REGISTRY, n, key)(cfg) for n in ours.AUGMENTATIONS]
-    )
+    return steps + build_variations(cfg)
+
+
+def build_variations(cfg: CfgNode) -> list[T.Augmentation]:
+    """The flip, and the augmentations that the config names."""
+    _, *flip = detection_utils.build_augmentation(cfg, is_train=True)
+    names, key = cfg.SUNET.INPUT.AUGMENTATIONS, "SUNET.INPUT.AUGMENTATIONS"
+    return flip + [registered(AUGMENTATION_REGISTRY, name, key)(cfg) for name in names]

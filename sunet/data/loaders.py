@@ -6,7 +6,8 @@ So a resumed run continues exactly where it stopped, with any number of workers.
 
 import itertools
 import signal
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,7 @@ from detectron2.utils import comm
 from sunet.config import config_for_set
 from sunet.data.catalog import objects_per_image
 from sunet.data.mapper import PanopticMapper
+from sunet.data.patches import Donors
 from sunet.data.records import Dataset
 from sunet.structures.labels import LabelSpace
 from sunet.utils.errors import InputError
@@ -49,12 +51,17 @@ def train_batches(
             for own, d in zip(configs, datasets)
         ]
     )
-    samples = _Samples(datasets, mappers)
+    objects = cache(lambda source: objects_per_image(datasets[source]))
+    patches = [own.SUNET.INPUT.PATCHES for own in configs]
+    donors = [
+        Donors(objects(source) if count else [], count) for source, count in enumerate(patches)
+    ]
+    samples = _Samples(datasets, mappers, donors)
     sizes = np.array([(r["height"], r["width"]) for d in datasets for r in d.records])
     seeds = np.random.default_rng([cfg.SEED, comm.get_rank()])
     draws = (
         {"draw": (int(i), int(seeds.integers(2**32))), "height": sizes[i, 0], "width": sizes[i, 1]}
-        for i in _sampler(cfg, datasets, mappers, repeats)
+        for i in _sampler(cfg, datasets, mappers, objects, repeats)
     )
     groups: Iterable[list[dict[str, Any]]]
     if cfg.DATALOADER.ASPECT_RATIO_GROUPING:
@@ -70,7 +77,8 @@ class EvaluationBatches:
 
     def __init__(self, cfg: CfgNode, dataset: Dataset) -> None:
         self.cfg = cfg
-        self.samples = _Samples([dataset], [PanopticMapper(cfg, False, labels=dataset.labels)])
+        mapper = PanopticMapper(cfg, False, labels=dataset.labels)
+        self.samples = _Samples([dataset], [mapper], [Donors([], 0)])
         self.draws: list[list[Draw]] = [[(i, None)] for i in InferenceSampler(len(dataset.records))]
 
     def __len__(self) -> int:
@@ -84,17 +92,21 @@ def _sampler(
     cfg: CfgNode,
     datasets: Sequence[Dataset],
     mappers: Sequence[PanopticMapper],
+    objects: Callable[[int], list[list[int]]],
     repeats: torch.Tensor,
 ) -> Iterable[int]:
-    """Detectron2's samplers, on each image's `repeats`. Those that are left out get 0."""
+    """Detectron2's samplers, on each image's `repeats`. Those that are left out get 0.
+
+    `objects` gives the `objects_per_image` of the data set at an index.
+    """
     name, drop_empty = cfg.DATALOADER.SAMPLER_TRAIN, cfg.DATALOADER.FILTER_EMPTY_ANNOTATIONS
     if name not in ("TrainingSampler", "RepeatFactorTrainingSampler"):
         raise InputError(f"DATALOADER.SAMPLER_TRAIN: {name} is not supported")
     if drop_empty or name == "RepeatFactorTrainingSampler":
         images = [
-            {"annotations": [{"category_id": mapper.channels[id]} for id in objects]}
-            for dataset, mapper in zip(datasets, mappers)
-            for objects in objects_per_image(dataset)
+            {"annotations": [{"category_id": mapper.channels[id]} for id in ids]}
+            for source, mapper in enumerate(mappers)
+            for ids in objects(source)
         ]
         if name == "RepeatFactorTrainingSampler":
             repeats *= RepeatFactorTrainingSampler.repeat_factors_from_category_frequency(
@@ -118,8 +130,14 @@ def _sampler(
 class _Samples(torch.utils.data.Dataset):
     """Mapped records. They are kept serialised, so that workers share one copy of them."""
 
-    def __init__(self, datasets: Sequence[Dataset], mappers: Sequence[PanopticMapper]) -> None:
-        self.mappers = mappers
+    def __init__(
+        self,
+        datasets: Sequence[Dataset],
+        mappers: Sequence[PanopticMapper],
+        donors: Sequence[Donors],
+    ) -> None:
+        self.mappers, self.donors = mappers, donors
+        self.firsts = np.cumsum([0, *(len(d.records) for d in datasets)])
         self.records = DatasetFromList(
             [(source, record) for source, d in enumerate(datasets) for record in d.records],
             copy=False,
@@ -130,8 +148,12 @@ class _Samples(torch.utils.data.Dataset):
         source, record = self.records[index]
         if seed is not None:
             np.random.seed(seed)  # Detectron2's augmentations draw from the global generator
+        donors = [
+            (self.records[self.firsts[source] + image][1], category)
+            for image, category in self.donors[source].draw()
+        ]
         try:
-            return self.mappers[source](record)
+            return self.mappers[source](record, donors)
         except InputError as error:  # raised in a worker, it would arrive wrapped in a traceback
             return error
 

@@ -1,8 +1,8 @@
 """From a record to the model's input: boxes, masks and semantic labels from panoptic labels."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,11 +12,13 @@ from detectron2.data import transforms as T
 from detectron2.structures import Boxes, Instances
 
 from sunet.data.augmentation import build_augmentations, draw_object
+from sunet.data.crops import Crop, Source
+from sunet.data.patches import cut_patch, paste
 from sunet.data.records import Record, read_record_picture, read_truth
 from sunet.data.resizing import is_plain, scaled
-from sunet.io.coco_panoptic import ids_to_rgb, rgb_to_ids
+from sunet.io.coco_panoptic import ids_to_rgb
 from sunet.structures.joint_labels import find_channels
-from sunet.structures.labels import LabelSpace
+from sunet.structures.labels import UNLABELLED, LabelSpace
 from sunet.structures.masks import SegmentMasks
 from sunet.structures.runs import Runs
 
@@ -30,31 +32,14 @@ def to_network_image(picture: np.ndarray, image_format: str) -> torch.Tensor:
     return torch.from_numpy(pixels.copy()).permute(2, 0, 1)
 
 
-class _Source(NamedTuple):
-    """A decoded image, from which training crops are cut.
-
-    Attributes:
-        ranks: (H, W, 3) each pixel's position in `ids`, as a colour, which Detectron2 transforms
-            best. All targets come from this one map, so they cannot drift apart.
-        objects, categories, boxes: (N,), (N,) and (N, 4), of the things that are no crowds.
-        channels: the semantic channel of each id that has one.
-    """
-
-    picture: np.ndarray
-    ranks: np.ndarray
-    ids: np.ndarray
-    channels: dict[int, int]
-    objects: np.ndarray
-    categories: np.ndarray
-    boxes: np.ndarray
-
-
 class PanopticMapper(DatasetMapper):
     """Maps the records of one data set.
 
     Every sample has "image", (3, H, W) uint8, and the picture's own "height" and "width". For
     training it has "instances" and (H, W) "sem_seg" too, and for evaluation "truth", a `Panoptic`.
-    For inference, a picture that needs tiles has no "image", but the "picture" itself.
+    Where the set's background may be stuff of another set, "background_classes" lists
+    "(unlabelled)" and then that stuff. For inference, a picture that needs tiles has no "image",
+    but the "picture" itself.
 
     Args:
         labels: the data set's classes. Without them, only `network_input` works.
@@ -63,6 +48,7 @@ class PanopticMapper(DatasetMapper):
         is_plain: says from a picture's height and width whether the augmentations are to resize it.
         largest_side: the longest short side that the augmentations can give, or 0 if unknown.
         room: bytes in which to keep large pictures.
+        cut_patch: cuts the patches of `donors`.
     """
 
     @configurable
@@ -79,16 +65,22 @@ class PanopticMapper(DatasetMapper):
         is_plain: Callable[[int, int], bool] | None = None,
         largest_side: int = 0,
         room: int = 0,
+        cut_patch: Callable[..., Crop | None] = lambda *_: None,
     ) -> None:
         super().__init__(is_train, augmentations=augmentations, image_format=image_format)
         self.labels = labels or LabelSpace([])
         model_labels = model_labels or self.labels
         self.channels: Mapping[int, int] = find_channels(model_labels, self.labels)
         self.num_stuff = len(model_labels.stuff)
+        self.background_classes: list[int] = []
+        foreign = sorted(set(range(self.num_stuff)) - set(self.channels.values()))
+        if foreign and UNLABELLED.id in self.channels:
+            self.background_classes = [self.channels[UNLABELLED.id], *foreign]
         self.ignore_value = ignore_value
         self.keep_picture = keep_picture
         self.is_plain, self.largest_side, self.room = is_plain, largest_side, room
-        self._kept: dict[str, _Source] = {}
+        self.cut_patch = cut_patch
+        self._kept: dict[str, Source] = {}
 
     @classmethod
     def from_config(cls, cfg: CfgNode, is_train: bool = True) -> dict[str, Any]:
@@ -102,20 +94,25 @@ class PanopticMapper(DatasetMapper):
             "is_plain": partial(is_plain, cfg),
             "largest_side": 0 if ours.SAME_SCALE or 0 in sides else max(sides),
             "room": KEPT_BYTES // max(cfg.DATALOADER.NUM_WORKERS, 1),
+            "cut_patch": partial(cut_patch, cfg=cfg),
         }
 
-    def __call__(self, record: Record) -> dict[str, Any]:
+    def __call__(self, record: Record, donors: Sequence[tuple[Record, int]] = ()) -> dict[str, Any]:
+        """Each of the `donors`, a record and one of its classes, gives the crop a patch."""
         if not self.is_train:
             picture = read_record_picture(record)
             truth = read_truth(record, self.labels, picture)
             return {**record, **self.network_input(picture), "truth": truth}
-        source = self._kept.get(record["file_name"]) or self._decode(record)
+        source = self._decode(record)
         boxes = draw_object(source.categories, source.boxes)
         augmented = T.AugInput(source.picture, boxes=boxes, sem_seg=source.ranks)
         self.augmentations(augmented)
-        image = to_network_image(augmented.image, self.image_format)
-        ids = source.ids[rgb_to_ids(np.ascontiguousarray(augmented.sem_seg))]
-        return {**record, "image": image, **self._targets(source, ids)}
+        crop = source.crop(augmented, source.objects)
+        for donor, category in donors:
+            if patch := self.cut_patch(self._decode(donor), category, crop.segments.shape):
+                crop = paste(crop, patch)
+        image = to_network_image(crop.picture, self.image_format)
+        return {**record, "image": image, **self._targets(crop)}
 
     def network_input(self, picture: np.ndarray, scale: float | None = None) -> dict[str, Any]:
         """(H, W, 3) RGB -> the model's input for inference, resized by the config or by `scale`."""
@@ -128,8 +125,10 @@ class PanopticMapper(DatasetMapper):
         image = to_network_image(augmented.image, self.image_format)
         return sample | {"image": image} | ({"picture": picture} if self.keep_picture else {})
 
-    def _decode(self, record: Record) -> _Source:
+    def _decode(self, record: Record) -> Source:
         """A large picture costs more to decode than to train on, so it is kept if there is room."""
+        if kept := self._kept.get(record["file_name"]):
+            return kept
         picture = read_record_picture(record)
         truth = read_truth(record, self.labels, picture)
         runs, scale = truth.runs, 1.0
@@ -142,24 +141,25 @@ class PanopticMapper(DatasetMapper):
         things = [s for s in truth.segments if s.isthing and not s.iscrowd]
         objects, categories = np.array([(s.id, s.category) for s in things], int).reshape(-1, 2).T
         boxes = np.array([s.box for s in things], np.float32) * scale
-        channels = truth.channels(self.channels)
-        source = _Source(picture, ranks, runs.ids, channels, objects, categories, boxes)
+        known = truth.channels(self.channels)
+        channels = np.array([known.get(id, self.ignore_value) for id in runs.ids.tolist()])
+        source = Source(picture, ranks, channels, runs.ids.searchsorted(objects), categories, boxes)
         if is_large and (size := picture.nbytes + ranks.nbytes) <= self.room:
             self._kept[record["file_name"]] = source
             self.room -= size
         return source
 
-    def _targets(self, source: _Source, ids: np.ndarray) -> dict[str, Any]:
-        """From the labels and their transformed (H, W) ids."""
-        runs = Runs(ids)
-        channels = np.array(
-            [source.channels.get(id, self.ignore_value) for id in runs.ids.tolist()]
-        )
-        visible = np.isin(runs.ids, source.objects)
-        instances = Instances(ids.shape)
+    def _targets(self, crop: Crop) -> dict[str, Any]:
+        runs = Runs(crop.segments)
+        channels, visible = crop.channels[runs.ids], crop.is_object[runs.ids]
+        instances = Instances(crop.segments.shape)
         instances.gt_boxes = Boxes(torch.from_numpy(runs.boxes[visible]))
         instances.gt_classes = torch.from_numpy(channels[visible] - self.num_stuff)
         instances.gt_masks = SegmentMasks(
-            torch.from_numpy(ids), torch.from_numpy(runs.ids[visible])
+            torch.from_numpy(crop.segments), torch.from_numpy(runs.ids[visible])
         )
-        return {"instances": instances, "sem_seg": torch.from_numpy(runs.paint(channels))}
+        return {
+            "instances": instances,
+            "sem_seg": torch.from_numpy(runs.paint(channels)),
+            "background_classes": self.background_classes,
+        }

@@ -57,10 +57,10 @@ def build_resizing(cfg: CfgNode, is_train: bool) -> list[T.Augmentation]:
     return [*limit, ResizeShortestEdge(sides, longest, style)]
 
 
-def prediction_scale(cfg: CfgNode, height: int, width: int) -> float:
-    """The factor by which the config resizes a picture of this size for prediction."""
+def config_scale(cfg: CfgNode, height: int, width: int, is_train: bool = False) -> float:
+    """The factor by which the config resizes a picture of this size; a random one in training."""
     scale = 1.0
-    for step in build_resizing(cfg, is_train=False):
+    for step in build_resizing(cfg, is_train):
         size = (max(round(scale * side), 1) for side in (height, width))
         scale *= scale_of(step.get_transform(blank(*size)))
     return scale
@@ -69,7 +69,7 @@ def prediction_scale(cfg: CfgNode, height: int, width: int) -> float:
 def usual_zoom(cfg: CfgNode) -> float:
     """The factor by which the config resizes the typical training picture; 1 if that is unknown."""
     trained_on = cfg.SUNET.INPUT.TRAINED_ON
-    return prediction_scale(cfg, *trained_on[0]) if trained_on else 1.0
+    return config_scale(cfg, *trained_on[0]) if trained_on else 1.0
 
 
 def is_far_larger(cfg: CfgNode, height: int, width: int) -> bool:

@@ -1,0 +1,90 @@
+"""Patches: objects of other pictures, with their surroundings, pasted into a training crop.
+
+Most of a crop is background that the model soon knows, and most crops have no rare object. Patches
+put such objects into every step, at no cost to the network.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+from detectron2.config import CfgNode
+from detectron2.data import transforms as T
+
+from sunet.data.augmentation import build_variations
+from sunet.data.crops import Crop, Source
+from sunet.data.resizing import config_scale, scaled
+
+# A class is drawn in proportion to this power of its number of objects.
+BALANCE = 0.25
+# An object is shrunk until its box has at most this share of the crop's height, width and area.
+MOST_SIDE, MOST_AREA = 0.5, 0.05
+# The surroundings reach beyond the box by these shares of its mean side and the crop's, together.
+OBJECT_MARGIN, CROP_MARGIN = 0.25, 0.05
+# A neighbour with less of its box in the patch keeps its class, but is no object to detect.
+LEAST_SHOWN = 0.25
+# A patch goes where it hides the fewest objects' pixels, of so many random places.
+PLACES = 8
+
+
+class Donors:
+    """Draws the images of a data set from which a crop's `count` patches are cut."""
+
+    def __init__(self, objects_per_image: Sequence[Sequence[int]], count: int) -> None:
+        pairs = [(image, id) for image, ids in enumerate(objects_per_image) for id in ids]
+        counts = Counter(id for _, id in pairs)
+        self.count = count if pairs else 0
+        self.pairs = np.array(pairs, int).reshape(-1, 2)
+        self.ends = np.cumsum([counts[id] ** (BALANCE - 1) for _, id in pairs])
+
+    def draw(self) -> list[list[int]]:
+        """Pairs of an image's index and the class of one of its objects."""
+        spots = np.random.rand(self.count) * self.ends[-1] if self.count > 0 else []
+        return self.pairs[self.ends.searchsorted(spots)].tolist()
+
+
+def cut_patch(source: Source, category: int, room: tuple[int, int], cfg: CfgNode) -> Crop | None:
+    """An object of the class, for a crop of (H, W) `room`, at the scale of training or smaller."""
+    candidates = source.boxes[source.categories == category]
+    if not len(candidates):  # The object's outline covers no pixel.
+        return None
+    box = candidates[np.random.randint(len(candidates))]
+    sides = box[2:] - box[:2]
+    mean_side, room_side = math.sqrt(sides.prod()), math.sqrt(math.prod(room))
+    scale = min(
+        config_scale(cfg, *source.picture.shape[:2], is_train=True),
+        MOST_SIDE * min(room[::-1] / sides),
+        math.sqrt(MOST_AREA) * room_side / mean_side,
+    )
+    reach = OBJECT_MARGIN * mean_side + CROP_MARGIN * room_side / scale
+    margins = reach * np.random.uniform(0.5, 1.5, 4) * [-1, -1, 1, 1]
+    x0, y0, x1, y1 = (box + margins).round().clip(0).astype(int)
+    patch = T.AugInput(source.picture[y0:y1, x0:x1], sem_seg=source.ranks[y0:y1, x0:x1])
+    patch.transform(scaled(patch.image, scale))
+    T.AugmentationList(build_variations(cfg))(patch)
+
+    whole, inside = source.boxes, source.boxes.clip([x0, y0] * 2, [x1, y1] * 2)
+    areas = [(boxes[:, 2:] - boxes[:, :2]).prod(axis=1) for boxes in (whole, inside)]
+    return source.crop(patch, source.objects[areas[1] >= LEAST_SHOWN * areas[0]])
+
+
+def paste(crop: Crop, patch: Crop) -> Crop:
+    """The crop with the patch in it. A patch that does not fit is left out."""
+    height, width = patch.segments.shape
+    slack = np.subtract(crop.segments.shape, (height, width))
+    if slack.min() < 0:
+        return crop
+    places = [
+        np.s_[top : top + height, left : left + width]
+        for top, left in np.random.randint(slack + 1, size=(PLACES, 2))
+    ]
+    place = min(places, key=lambda place: crop.is_object[crop.segments[place]].sum())
+    picture, segments = crop.picture.copy(), crop.segments.copy()
+    picture[place], segments[place] = patch.picture, patch.segments + len(crop.channels)
+    return Crop(
+        picture,
+        segments,
+        np.concatenate([crop.channels, patch.channels]),
+        np.concatenate([crop.is_object, patch.is_object]),
+    )
