@@ -13,6 +13,20 @@ from sunet.ops.roi_align import GatherROIAlign
 ROI_SIZE = 28
 # With more classes than this, the logits of all pixels would take gigabytes.
 MOST_DENSE_CLASSES = 256
+# The logit by which "(unlabelled)" is preferred to another set's stuff, where nothing else decides.
+UNLABELLED_LEAD = 3.0
+IMPOSSIBLE = -1e4
+
+
+def pool_background(logits: Tensor, channels: Tensor) -> Tensor:
+    """(C, h, w) logits in which the first of `channels`, "(unlabelled)", stands for all of them.
+
+    A set's background may be stuff that only another set labels. Any loss of the pooled logits
+    accepts each of those classes there, and so does not undo what the other set teaches.
+    """
+    own, others = channels[:1], channels[1:]
+    pooled = torch.cat([logits[own], logits[others] - UNLABELLED_LEAD]).logsumexp(0, keepdim=True)
+    return logits.index_fill(0, others, IMPOSSIBLE).index_copy(0, own, pooled)
 
 
 def semantic_loss(logits: SemanticLogits, labels: Tensor, hardest_fraction: float = 1.0) -> Tensor:

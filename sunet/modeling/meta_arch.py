@@ -26,7 +26,7 @@ from sunet.modeling.evidence import Evidence, without_things
 from sunet.modeling.fusion import FUSION_REGISTRY, Fusion
 from sunet.modeling.heads import instance
 from sunet.modeling.heads.semantic import has_own_loss
-from sunet.modeling.losses import dice_loss, roi_loss, semantic_loss
+from sunet.modeling.losses import dice_loss, pool_background, roi_loss, semantic_loss
 from sunet.modeling.semantic_logits import SemanticLogits, in_chunks
 from sunet.structures.numbering import Numbering
 from sunet.utils.devices import PRECISIONS, choose_precision
@@ -132,6 +132,7 @@ class PanopticRCNN(GeneralizedRCNN):
         with self.autocast():
             images = self.preprocess_image(batched_inputs)
             features, head_logits = self.dense_outputs(images)
+            head_logits = self._as_labelled(head_logits, batched_inputs)
             logits = self._per_image(head_logits, images)
             if self.roi_heads is not None:
                 truth = [sample["instances"].to(self.device) for sample in batched_inputs]
@@ -195,6 +196,16 @@ class PanopticRCNN(GeneralizedRCNN):
         """The context in which the dense layers run."""
         dtype = None if self.precision == "fp32" else PRECISIONS[self.precision]
         return torch.autocast(self.device.type, dtype, enabled=dtype is not None)
+
+    def _as_labelled(self, head_logits: Tensor, samples: Samples) -> Tensor:
+        """The logits, with those classes pooled that an image's labels do not tell apart."""
+        pools = [sample.get("background_classes") for sample in samples]
+        if not any(pools):
+            return head_logits
+        channels = (self.numbering.to_head(head_logits.new_tensor(p or []).long()) for p in pools)
+        return torch.stack(
+            [pool_background(x, own) if len(own) else x for x, own in zip(head_logits, channels)]
+        )
 
     def _per_image(self, head_logits: Tensor, images: ImageList) -> list[SemanticLogits]:
         """Each image's logits, with the padding that it would have alone and not its batch's."""

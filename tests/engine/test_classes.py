@@ -1,18 +1,23 @@
 """A class is its name: in fine-tuning, resuming and joining."""
 
 import json
+import math
 
 import pytest
 import torch
+from detectron2.modeling import build_model
+from detectron2.utils.events import EventStorage
 
 import sunet
 from sunet.data.fingerprints import unpack
+from sunet.data.mapper import PanopticMapper
 from sunet.data.splits import open_splits
 from sunet.engine.evaluation import evaluate_all
 from sunet.engine.initialization import initial_network
 from sunet.engine.plan import plan_run
 from sunet.engine.starting_config import starting_config
 from sunet.inference.trained_model import TrainedModel
+from sunet.modeling.losses import UNLABELLED_LEAD
 from sunet.structures.joint_labels import join
 from sunet.structures.labels import Category, LabelSpace
 from sunet.structures.standard_labels import CITYSCAPES, coco_labels
@@ -94,6 +99,33 @@ def test_sets_that_differ_in_a_colour_join_with_their_ids():
         for color in ((1, 2, 3), (9, 9, 9))
     ]
     assert [category.id for category in join(spaces).categories] == [7, 26]
+
+
+@pytest.mark.parametrize("merged", [False, True])
+def test_one_sets_background_may_be_the_stuff_of_another(tmp_path, merged):
+    cars = write_labelme(tmp_path / "cars", [{"label": "car", "points": rectangle(8, 8, 39, 31)}])
+    sets = [read_all(cars, stuff=())[0], read_all(write_panoptic(tmp_path / "streets"))[0]]
+    labels = join([dataset.labels for dataset in sets])
+    assert [c.name for c in labels.categories] == ["(unlabelled)", "road", "sky", "car"]
+    settings = {"MODEL.ROI_HEADS.NUM_CLASSES": 1, "MODEL.SEM_SEG_HEAD.NUM_CLASSES": 4}
+    settings |= {"SUNET.BACKBONE.NAME": "timm/test_vit", "SUNET.MERGED_THINGS": merged}
+    cfg = sunet.get_config("sunet_finetune", TINY | settings | {"SUNET.PRECISION": "fp32"})
+    model, logits = build_model(cfg), torch.tensor([0.0, 6, 1, 2])  # It sees road everywhere.
+    model.sem_seg_head.direct.bias.data = logits.roll(int(merged))
+
+    unlabelled, road, sky, car = logits.exp()
+    background = unlabelled + (road + sky) * math.exp(-UNLABELLED_LEAD)
+    for dataset, odds in zip(sets, (torch.tensor([background, 0, 0, car]), logits.exp())):
+        sample = PanopticMapper(cfg, True, labels=dataset.labels, model_labels=labels)(
+            dataset.records[0]
+        )
+        truth = sample["sem_seg"][sample["sem_seg"] != cfg.MODEL.SEM_SEG_HEAD.IGNORE_VALUE]
+        with EventStorage():
+            losses = model([sample])
+        expected = -(odds / odds.sum())[truth].log().mean() * cfg.MODEL.SEM_SEG_HEAD.LOSS_WEIGHT
+        assert losses["loss_sem_seg"].item() == pytest.approx(expected.item(), rel=1e-4)
+        sum(losses.values()).backward()
+        assert model.sem_seg_head.direct.bias.grad.isfinite().all()
 
 
 def test_automatic_colours_can_be_told_apart():
