@@ -41,12 +41,12 @@ PROTOCOLS = {
     "nuclei": Protocol("nuclei/train", "nuclei/val", 750, {"SUNET.DATA.FORMAT": "instance_masks"}),
     "aerial": Protocol("aerial/train", "aerial/val", 500, {}),
 }
-MODULES = {"SUNET.NECK.NAME": "convectional", "SUNET.BACKBONE.DETAIL_BLOCKS": True}
+NO_MODULES = {"SUNET.NECK.NAME": "fpn", "SUNET.BACKBONE.DETAIL_BLOCKS": False}
 VARIANTS: dict[str, tuple[str, dict[str, Any]]] = {
     "default": ("sunet_finetune", {}),
     "fast": ("sunet_finetune_fast", {}),
     "large": ("sunet_finetune_large", {}),
-    "fast_with_modules": ("sunet_finetune_fast", MODULES),
+    "no_modules": ("sunet_finetune", NO_MODULES),
     "resnet": ("sunet_R50_finetune", {}),
     "efficientps": ("efficientps_B1_finetune", {}),
 }

@@ -49,12 +49,15 @@ SUNET:
     - SUNET.BACKBONE.NAME
   BACKBONE:
     NAME: "timm/vit_small_patch14_dinov2.lvd142m"
+    WINDOW: 40  # This holds a whole crop. Objects suffer at the seams between windows.
     FROZEN_SHARE: 0.33
     DETAIL_BLOCKS: True
   NECK:
     NAME: "convectional"
     PASS_ON: ["res4"]
     START_AS_FPN: True
+  INPUT:
+    PATCHES: 4
   FUSION:
     NAME: "NamingPanopticHead"
   SOLVER:

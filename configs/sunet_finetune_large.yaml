@@ -1,4 +1,4 @@
-# The default recipe for accuracy: DINOv2-B (Apache 2.0), of which only the last quarter learns.
+# The default recipe for accuracy: DINOv2-B (Apache 2.0), of which the last half learns.
 _BASE_: "sunet_finetune.yaml"
 MODEL:
   FPN:
@@ -8,4 +8,4 @@ MODEL:
 SUNET:
   BACKBONE:
     NAME: "timm/vit_base_patch14_dinov2.lvd142m"  # MODEL.WEIGHTS follows this.
-    FROZEN_SHARE: 0.75
+    FROZEN_SHARE: 0.5
