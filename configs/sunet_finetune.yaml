@@ -57,6 +57,7 @@ SUNET:
     PASS_ON: ["res4"]
     START_AS_FPN: True
   INPUT:
+    MOST_ZOOM: 1.4
     PATCHES: 4
   FUSION:
     NAME: "NamingPanopticHead"

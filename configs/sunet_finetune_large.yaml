@@ -9,3 +9,5 @@ SUNET:
   BACKBONE:
     NAME: "timm/vit_base_patch14_dinov2.lvd142m"  # MODEL.WEIGHTS follows this.
     FROZEN_SHARE: 0.5
+  INPUT:
+    MOST_ZOOM: 1.5

@@ -18,9 +18,7 @@ def add_sunet_config(cfg: CfgNode) -> None:
 
     node.INPUT = CfgNode()
     node.INPUT.MAX_SIDE = 0  # Larger pictures are scaled down before all else; 0 is no limit.
-    node.INPUT.MOST_ZOOM = (
-        1.5  # Training may choose to enlarge pictures of small objects this much.
-    )
+    node.INPUT.MOST_ZOOM = 1.5  # Training may enlarge pictures of small objects this much.
     # Every picture is resized by the factor that the typical one is, and not to one short side.
     node.INPUT.SAME_SCALE = False
     # Training notes here the [height, width] of its typical picture, and of its largest one.
