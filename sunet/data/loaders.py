@@ -6,6 +6,7 @@ So a resumed run continues exactly where it stopped, with any number of workers.
 
 import itertools
 import signal
+import statistics
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from functools import cache
 from typing import Any
@@ -28,6 +29,7 @@ from sunet.utils.errors import InputError
 
 Batch = list[dict[str, Any]]
 Draw = tuple[int, int | None]  # an image's index, and the seed of its augmentation
+NO_DONORS = Donors([], 0)
 
 
 def train_batches(
@@ -52,9 +54,11 @@ def train_batches(
         ]
     )
     objects = cache(lambda source: objects_per_image(datasets[source]))
-    patches = [own.SUNET.INPUT.PATCHES for own in configs]
     donors = [
-        Donors(objects(source) if count else [], count) for source, count in enumerate(patches)
+        Donors(objects(source), own.SUNET.INPUT.PATCHES, _mean_pixels(datasets[source]))
+        if own.SUNET.INPUT.PATCHES
+        else NO_DONORS
+        for source, own in enumerate(configs)
     ]
     samples = _Samples(datasets, mappers, donors)
     sizes = np.array([(r["height"], r["width"]) for d in datasets for r in d.records])
@@ -78,7 +82,7 @@ class EvaluationBatches:
     def __init__(self, cfg: CfgNode, dataset: Dataset) -> None:
         self.cfg = cfg
         mapper = PanopticMapper(cfg, False, labels=dataset.labels)
-        self.samples = _Samples([dataset], [mapper], [Donors([], 0)])
+        self.samples = _Samples([dataset], [mapper], [NO_DONORS])
         self.draws: list[list[Draw]] = [[(i, None)] for i in InferenceSampler(len(dataset.records))]
 
     def __len__(self) -> int:
@@ -86,6 +90,10 @@ class EvaluationBatches:
 
     def __iter__(self) -> Iterator[Batch]:
         return _load(self.cfg, self.samples, self.draws)
+
+
+def _mean_pixels(dataset: Dataset) -> float:
+    return statistics.fmean(record["height"] * record["width"] for record in dataset.records)
 
 
 def _sampler(

@@ -108,8 +108,10 @@ class PanopticMapper(DatasetMapper):
         augmented = T.AugInput(source.picture, boxes=boxes, sem_seg=source.ranks)
         self.augmentations(augmented)
         crop = source.crop(augmented, source.objects)
+        distinct = {donor["file_name"]: donor for donor, _ in donors}
+        decoded = {name: self._decode(donor) for name, donor in distinct.items()}
         for donor, category in donors:
-            if patch := self.cut_patch(self._decode(donor), category, crop.segments.shape):
+            if patch := self.cut_patch(decoded[donor["file_name"]], category, crop.segments.shape):
                 crop = paste(crop, patch)
         image = to_network_image(crop.picture, self.image_format)
         return {**record, "image": image, **self._targets(crop)}

@@ -18,6 +18,7 @@ from sunet.data.resizing import config_scale, scaled
 
 # A class is drawn in proportion to this power of its number of objects.
 BALANCE = 0.25
+DECODED_PIXELS = 2**22  # A crop's patches come from as many pictures as have this many, or one.
 # An object is shrunk until its box has at most this share of the crop's height, width and area.
 MOST_SIDE, MOST_AREA = 0.5, 0.05
 # The surroundings reach beyond the box by these shares of its mean side and the crop's, together.
@@ -29,19 +30,35 @@ PLACES = 8
 
 
 class Donors:
-    """Draws the images of a data set from which a crop's `count` patches are cut."""
+    """Draws the objects of a data set from which a crop's `count` patches are cut.
 
-    def __init__(self, objects_per_image: Sequence[Sequence[int]], count: int) -> None:
+    Args:
+        pixels: of a typical picture. Large ones are slow to decode, so each gives several patches.
+    """
+
+    def __init__(
+        self, objects_per_image: Sequence[Sequence[int]], count: int, pixels: float = 1
+    ) -> None:
         pairs = [(image, id) for image, ids in enumerate(objects_per_image) for id in ids]
         counts = Counter(id for _, id in pairs)
-        self.count = count if pairs else 0
+        self.count = max(count, 0) if pairs else 0
+        self.images = min(max(int(DECODED_PIXELS / pixels), 1), self.count)
         self.pairs = np.array(pairs, int).reshape(-1, 2)
-        self.ends = np.cumsum([counts[id] ** (BALANCE - 1) for _, id in pairs])
+        # Each object owns a stretch of a line, as long as it is likely. An image's lie together.
+        self.edges = np.cumsum([0, *(counts[id] ** (BALANCE - 1) for _, id in pairs)])
+        self.image_edges = self.edges[np.cumsum([0, *map(len, objects_per_image)])]
 
     def draw(self) -> list[list[int]]:
         """Pairs of an image's index and the class of one of its objects."""
-        spots = np.random.rand(self.count) * self.ends[-1] if self.count > 0 else []
-        return self.pairs[self.ends.searchsorted(spots)].tolist()
+        drawn: list[list[int]] = []
+        for n in range(self.count):
+            start, end = 0, self.edges[-1]
+            if n >= self.images:
+                image, _ = drawn[n - self.images]
+                start, end = self.image_edges[image : image + 2]
+            spot = np.random.uniform(start, end)
+            drawn.append(self.pairs[self.edges[:-1].searchsorted(spot, "right") - 1].tolist())
+        return drawn
 
 
 def cut_patch(source: Source, category: int, room: tuple[int, int], cfg: CfgNode) -> Crop | None:
@@ -52,11 +69,11 @@ def cut_patch(source: Source, category: int, room: tuple[int, int], cfg: CfgNode
     box = candidates[np.random.randint(len(candidates))]
     sides = box[2:] - box[:2]
     mean_side, room_side = math.sqrt(sides.prod()), math.sqrt(math.prod(room))
-    scale = min(
-        config_scale(cfg, *source.picture.shape[:2], is_train=True),
-        MOST_SIDE * min(room[::-1] / sides),
-        math.sqrt(MOST_AREA) * room_side / mean_side,
-    )
+    height, width = source.picture.shape[:2]
+    usual = config_scale(cfg, height, width, is_train=True)
+    scale = min(usual, *(MOST_SIDE * (room[::-1] / sides)), MOST_AREA**0.5 * room_side / mean_side)
+    if scale < usual and cfg.SUNET.INPUT.SAME_SCALE:  # There an object's size may tell its class.
+        return None
     reach = OBJECT_MARGIN * mean_side + CROP_MARGIN * room_side / scale
     margins = reach * np.random.uniform(0.5, 1.5, 4) * [-1, -1, 1, 1]
     x0, y0, x1, y1 = (box + margins).round().clip(0).astype(int)

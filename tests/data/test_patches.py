@@ -82,6 +82,16 @@ def test_a_class_with_81_times_the_objects_is_drawn_three_times_as_often():
     assert Donors([[], []], 4).draw() == []
 
 
+@pytest.mark.parametrize(("megapixels", "images"), [(0.5, 4), (2, 2), (12, 1)])
+def test_a_large_picture_gives_several_patches_for_one_decoding(megapixels, images):
+    np.random.seed(0)
+    donors = Donors([[2 * n, 2 * n + 1] for n in range(500)], 4, megapixels * 1e6)
+    draws = [donors.draw() for _ in range(30)]
+    assert max(len({image for image, _ in drawn}) for drawn in draws) == images
+    assert all(id // 2 == image for drawn in draws for image, id in drawn)
+    assert max(len({id for _, id in drawn}) for drawn in draws) == min(2 * images, 4)
+
+
 def source_of(*boxes):
     """A 240×320 image whose nth box is an object of class n."""
     ranks = np.zeros((240, 320), np.int32)
@@ -98,6 +108,14 @@ def source_of(*boxes):
 def test_an_object_keeps_its_size_unless_it_would_fill_the_crop(box, area):
     patch = cut_patch(source_of(box), 1, (240, 320), sunet.get_config("sunet_finetune", SETTINGS))
     assert (patch.segments == 1).sum() == pytest.approx(area, rel=0.03)
+
+
+def test_nothing_is_shrunk_where_all_pictures_keep_one_scale():
+    settings = {"SUNET.INPUT.SAME_SCALE": True, "SUNET.INPUT.TRAINED_ON": [[240, 320]] * 2}
+    cfg = sunet.get_config("sunet_finetune", SETTINGS | settings)
+    source = source_of((150, 100, 170, 130), (0, 0, 100, 100))
+    assert (cut_patch(source, 1, (240, 320), cfg).segments == 1).sum() == 600
+    assert cut_patch(source, 2, (240, 320), cfg) is None
 
 
 def test_a_neighbours_sliver_is_no_object():
