@@ -30,7 +30,7 @@ def add_sunet_config(cfg: CfgNode) -> None:
     node.INPUT.TILE = 1024  # What is too large for the network is cut into tiles of this side.
     node.INPUT.SCALE_RANGE = []  # [low, high]: scale at random, then crop to the size before.
     node.INPUT.OBJECT_CROPS = 0.0  # This share of the crops is placed on an object.
-    node.INPUT.PATCHES = 0  # So many objects of other pictures are pasted into each crop.
+    node.INPUT.PATCHES = 0  # Up to so many objects of the set are pasted into each crop.
     node.INPUT.AUGMENTATIONS = []  # These follow the crop: "turns", "color", or your own.
     node.INPUT.TTA_SCALES = [0.75, 1.0, 1.25, 1.5]  # They apply if TEST.AUG.MIN_SIZES is empty.
 

@@ -1,4 +1,4 @@
-"""Patches: objects of other pictures, with their surroundings, pasted into a training crop.
+"""Patches: objects of the training pictures, with their surroundings, pasted into a training crop.
 
 Most of a crop is background that the model soon knows, and most crops have no rare object. Patches
 put such objects into every step, at no cost to the network.
@@ -8,6 +8,7 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 
+import cv2
 import numpy as np
 from detectron2.config import CfgNode
 from detectron2.data import transforms as T
@@ -23,8 +24,9 @@ DECODED_PIXELS = 2**22  # A crop's patches come from as many pictures as have th
 MOST_SIDE, MOST_AREA = 0.5, 0.05
 # The surroundings reach beyond the box by these shares of its mean side and the crop's, together.
 OBJECT_MARGIN, CROP_MARGIN = 0.25, 0.05
-# A neighbour with less of its box in the patch keeps its class, but is no object to detect.
-LEAST_SHOWN = 0.25
+# A neighbour with less of its box in the patch, or that is shrunk to fewer pixels across, keeps its
+# class, but is no object to detect.
+LEAST_SHOWN, LEAST_SIDE = 0.25, 6
 # A patch goes where it hides the fewest objects' pixels, of so many random places.
 PLACES = 8
 
@@ -62,11 +64,15 @@ class Donors:
 
 
 def cut_patch(source: Source, category: int, room: tuple[int, int], cfg: CfgNode) -> Crop | None:
-    """An object of the class, for a crop of (H, W) `room`, at the scale of training or smaller."""
-    candidates = source.boxes[source.categories == category]
+    """An object of the class, for a crop of (H, W) `room`, at the scale of training or smaller.
+
+    There is none if the object is too large for a patch, and shrinking would spoil it.
+    """
+    candidates = np.flatnonzero(source.categories == category)
     if not len(candidates):  # The object's outline covers no pixel.
         return None
-    box = candidates[np.random.randint(len(candidates))]
+    chosen = candidates[np.random.randint(len(candidates))]
+    box = source.boxes[chosen]
     sides = box[2:] - box[:2]
     mean_side, room_side = math.sqrt(sides.prod()), math.sqrt(math.prod(room))
     height, width = source.picture.shape[:2]
@@ -79,11 +85,21 @@ def cut_patch(source: Source, category: int, room: tuple[int, int], cfg: CfgNode
     x0, y0, x1, y1 = (box + margins).round().clip(0).astype(int)
     patch = T.AugInput(source.picture[y0:y1, x0:x1], sem_seg=source.ranks[y0:y1, x0:x1])
     patch.transform(scaled(patch.image, scale))
-    T.AugmentationList(build_variations(cfg))(patch)
+    varied = T.AugInput(patch.image, sem_seg=patch.sem_seg)
+    T.AugmentationList(build_variations(cfg))(varied)
+    if varied.image.size == patch.image.size:  # A user's augmentation may give it a crop's size.
+        patch = varied
 
     whole, inside = source.boxes, source.boxes.clip([x0, y0] * 2, [x1, y1] * 2)
-    areas = [(boxes[:, 2:] - boxes[:, :2]).prod(axis=1) for boxes in (whole, inside)]
-    return source.crop(patch, source.objects[areas[1] >= LEAST_SHOWN * areas[0]])
+    area, shown = ((boxes[:, 2:] - boxes[:, :2]).prod(axis=1) for boxes in (whole, inside))
+    least = np.maximum(LEAST_SHOWN * area, (LEAST_SIDE / scale) ** 2 * (scale < usual))
+    cut = source.crop(patch, source.objects[shown >= least])
+    return None if scale < usual and _is_thin(cut.segments == source.objects[chosen]) else cut
+
+
+def _is_thin(mask: np.ndarray) -> bool:
+    """Whether three quarters of an (H, W) mask are outline, as in a line of under three pixels."""
+    return 4 * cv2.erode(mask.astype(np.uint8), np.ones((3, 3), np.uint8)).sum() <= mask.sum()
 
 
 def paste(crop: Crop, patch: Crop) -> Crop:

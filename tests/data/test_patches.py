@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from detectron2.data import transforms as T
 from detectron2.structures import BitMasks
 
 import sunet
@@ -103,7 +104,7 @@ def source_of(*boxes):
 
 @pytest.mark.parametrize(
     ("box", "area"),
-    [((150, 100, 170, 130), 600), ((0, 0, 320, 240), 3840), ((0, 100, 320, 104), 320)],
+    [((150, 100, 170, 130), 600), ((0, 0, 320, 240), 3840), ((0, 100, 320, 110), 800)],
 )
 def test_an_object_keeps_its_size_unless_it_would_fill_the_crop(box, area):
     patch = cut_patch(source_of(box), 1, (240, 320), sunet.get_config("sunet_finetune", SETTINGS))
@@ -116,6 +117,20 @@ def test_nothing_is_shrunk_where_all_pictures_keep_one_scale():
     source = source_of((150, 100, 170, 130), (0, 0, 100, 100))
     assert (cut_patch(source, 1, (240, 320), cfg).segments == 1).sum() == 600
     assert cut_patch(source, 2, (240, 320), cfg) is None
+
+
+def test_shrinking_makes_no_dust_of_a_wire_or_of_small_neighbours():
+    cfg = sunet.get_config("sunet_finetune", SETTINGS)
+    assert cut_patch(source_of((0, 100, 320, 103)), 1, (240, 320), cfg) is None
+    tray = source_of((0, 0, 320, 240), (50, 50, 60, 60), (100, 100, 160, 160))
+    assert cut_patch(tray, 1, (240, 320), cfg).is_object.tolist() == [False, True, False, True]
+
+
+def test_an_augmentation_that_sets_the_size_does_not_blow_a_patch_up(monkeypatch):
+    monkeypatch.setattr("sunet.data.patches.build_variations", lambda _: [T.Resize((240, 320))])
+    cfg = sunet.get_config("sunet_finetune", SETTINGS)
+    patch = cut_patch(source_of((150, 100, 170, 130)), 1, (240, 320), cfg)
+    assert (patch.segments == 1).sum() == 600
 
 
 def test_a_neighbours_sliver_is_no_object():
