@@ -156,6 +156,7 @@ def test_mask_ap_ranks_objects_under_the_names_of_their_segments():
     assert [s["category_id"] for s in output["panoptic_seg"][1] if s["isthing"]] == [1]
     assert output["instances"].pred_classes.tolist() == [1, 2]
     assert output["instances"].scores.tolist() == pytest.approx([0.9, 0.2], abs=0.01)
+    fusion.max_detections = 1  # A hidden class takes up none of the room.
     only_c = decide(labels.categories[::3])["instances"]
     assert only_c.pred_classes.tolist() == [0] and only_c.pred_boxes.tensor[0, 0] == 36
 

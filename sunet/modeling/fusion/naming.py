@@ -38,10 +38,10 @@ class NamingPanopticHead(PanopticHead):
         masks_of: Callable[[Instances], Tensor],
     ) -> Instances:
         """The detections are named as the segments are, so that AP and PQ judge the same model."""
-        found = self._any_things(boxes, scores, semantic.size, self.ap_score_threshold)[:limit]
+        found = self._any_things(boxes, scores, semantic.size, self.ap_score_threshold)
         found.mask_logits = masks_of(found)
-        found = _named(semantic, found, 0.0)
-        return found[semantic.numbering.reported_things(found.pred_classes) != NO_CLASS]
+        found = _named(semantic, found, self.ap_score_threshold)
+        return found[semantic.numbering.reported_things(found.pred_classes) != NO_CLASS][:limit]
 
     def forward(self, semantic: SemanticLogits, things: Instances, size: Size) -> Segments:
         return super().forward(semantic, _named(semantic, things, self.score_threshold), size)
