@@ -13,20 +13,23 @@ from sunet.ops.roi_align import GatherROIAlign
 ROI_SIZE = 28
 # With more classes than this, the logits of all pixels would take gigabytes.
 MOST_DENSE_CLASSES = 256
-# The logit by which "(unlabelled)" is preferred to another set's stuff, where nothing else decides.
+# Where nothing else decides, "(unlabelled)" learns as if it led another set's stuff by this logit.
 UNLABELLED_LEAD = 3.0
-IMPOSSIBLE = -1e4
+OUT_OF_THE_RUNNING = 20.0  # A logit this far behind has no probability to speak of.
 
 
 def pool_background(logits: Tensor, channels: Tensor) -> Tensor:
     """(C, h, w) logits in which the first of `channels`, "(unlabelled)", stands for all of them.
 
-    A set's background may be stuff that only another set labels. Any loss of the pooled logits
+    A set's background may be stuff that only another set labels. A loss of the pooled logits
     accepts each of those classes there, and so does not undo what the other set teaches.
     """
     own, others = channels[:1], channels[1:]
-    pooled = torch.cat([logits[own], logits[others] - UNLABELLED_LEAD]).logsumexp(0, keepdim=True)
-    return logits.index_fill(0, others, IMPOSSIBLE).index_copy(0, own, pooled)
+    pooled = logits[channels].detach().logsumexp(0, keepdim=True)
+    # The lead only steers the gradient, as things must beat the whole background in prediction.
+    led = torch.cat([logits[own] + UNLABELLED_LEAD, logits[others]]).logsumexp(0, keepdim=True)
+    behind = (pooled - OUT_OF_THE_RUNNING).expand(len(others), -1, -1)
+    return logits.index_copy(0, channels, torch.cat([pooled + (led - led.detach()), behind]))
 
 
 def semantic_loss(logits: SemanticLogits, labels: Tensor, hardest_fraction: float = 1.0) -> Tensor:

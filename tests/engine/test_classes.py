@@ -1,7 +1,6 @@
 """A class is its name: in fine-tuning, resuming and joining."""
 
 import json
-import math
 
 import pytest
 import torch
@@ -17,7 +16,7 @@ from sunet.engine.initialization import initial_network
 from sunet.engine.plan import plan_run
 from sunet.engine.starting_config import starting_config
 from sunet.inference.trained_model import TrainedModel
-from sunet.modeling.losses import UNLABELLED_LEAD
+from sunet.modeling.losses import pool_background
 from sunet.structures.joint_labels import join
 from sunet.structures.labels import Category, LabelSpace
 from sunet.structures.standard_labels import CITYSCAPES, coco_labels
@@ -114,7 +113,7 @@ def test_one_sets_background_may_be_the_stuff_of_another(tmp_path, merged):
     model.sem_seg_head.direct.bias.data = logits.roll(int(merged))
 
     unlabelled, road, sky, car = logits.exp()
-    background = unlabelled + (road + sky) * math.exp(-UNLABELLED_LEAD)
+    background = unlabelled + road + sky
     for dataset, odds in zip(sets, (torch.tensor([background, 0, 0, car]), logits.exp())):
         sample = PanopticMapper(cfg, True, labels=dataset.labels, model_labels=labels)(
             dataset.records[0]
@@ -126,6 +125,13 @@ def test_one_sets_background_may_be_the_stuff_of_another(tmp_path, merged):
         assert losses["loss_sem_seg"].item() == pytest.approx(expected.item(), rel=1e-4)
         sum(losses.values()).backward()
         assert model.sem_seg_head.direct.bias.grad.isfinite().all()
+
+
+def test_a_background_that_looks_like_no_stuff_is_learned_as_unlabelled():
+    logits = torch.zeros(4, 1, 1, requires_grad=True)
+    pool_background(logits, torch.tensor([0, 1, 2])).log_softmax(dim=0)[0].sum().backward()
+    unlabelled, road, sky, car = logits.grad.flatten().tolist()
+    assert unlabelled > 10 * max(road, sky) > 0 and car == pytest.approx(-1 / 4)
 
 
 def test_automatic_colours_can_be_told_apart():
