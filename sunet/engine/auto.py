@@ -23,6 +23,8 @@ MANY_CLASSES, FEW_IMAGES, RARE_CLASS_WEIGHT = 40, 10, 1.5
 EPOCHS = 40
 STEP_LIMITS = (1000, 90_000)
 MOST_REGIONS = 512  # that the ROI heads train on, in a crop
+# Crops of more objects than this lack no examples, and patches would only cut objects into pieces.
+CROWD = 32
 VALIDATION_SHARE, MOST_VALIDATIONS = 0.1, 10  # of a run's time, and in a run
 STEP_PASSES = 3  # A training step costs about this many predictions of its crops.
 VALIDATION_OVERHEAD = 3  # Copying and saving the model costs about this many steps.
@@ -60,7 +62,7 @@ def settings_from_data(cfg: CfgNode, data: Splits) -> dict[str, Any]:
         "SUNET.DIRECT_WEIGHT": RARE_CLASS_WEIGHT if has_rare_classes else 1.0,
         "SOLVER.MAX_ITER": steps,
         "TEST.EVAL_PERIOD": _validation_period(cfg, data, steps, pixels),
-        **_limits_for_crowds(cfg, found, zoom, pixels),
+        **_settings_for_crowds(cfg, found, zoom, pixels),
     }
 
 
@@ -82,10 +84,10 @@ def _test_size(cfg: CfgNode, found: Statistics) -> int:
     return round(min(zoom, allowed) * found.short_side)
 
 
-def _limits_for_crowds(
+def _settings_for_crowds(
     cfg: CfgNode, found: Statistics, zoom: float, pixels: float
 ) -> dict[str, int]:
-    """The recipe's own limits, raised where the pictures have more objects than they allow for."""
+    """The recipe's own values, changed where the pictures have more objects than they allow for."""
     in_crop = found.objects_per_pixel / zoom**2 * min(pixels, CROP_PIXELS)
     regions = min(2 ** math.ceil(math.log2(max(4 * in_crop, 1))), MOST_REGIONS)
     return {
@@ -93,6 +95,7 @@ def _limits_for_crowds(
             cfg.MODEL.ROI_HEADS.BATCH_SIZE_PER_IMAGE, regions
         ),
         "TEST.DETECTIONS_PER_IMAGE": max(cfg.TEST.DETECTIONS_PER_IMAGE, found.most_objects),
+        "SUNET.INPUT.PATCHES": cfg.SUNET.INPUT.PATCHES if in_crop <= CROWD else 0,
     }
 
 

@@ -171,3 +171,16 @@ def test_real_pictures_are_turned_only_if_they_have_no_up(
     assert ("turns" not in cfg.SUNET.INPUT.AUGMENTATIONS) == has_up
     assert data.startswith("nuclei") == cfg.SUNET.INPUT.SAME_SCALE
     assert objects <= cfg.TEST.DETECTIONS_PER_IMAGE < 1.5 * objects
+
+
+@pytest.mark.parametrize(
+    ("data", "settings", "patches"),
+    [
+        ("kitti/val", {}, 4),
+        ("nuclei/train", {"SUNET.DATA.FORMAT": "instance_masks"}, 0),
+        ("nuclei/train", {"SUNET.DATA.FORMAT": "instance_masks", "SUNET.INPUT.PATCHES": 2}, 2),
+    ],
+)
+def test_crowded_pictures_get_no_patches_unless_asked(real, tmp_path, data, settings, patches):
+    cfg = planned(real / data, "sunet_finetune", OUTPUT_DIR=tmp_path, **settings)
+    assert patches == cfg.SUNET.INPUT.PATCHES
