@@ -9,6 +9,9 @@ from torch import Tensor
 Window = tuple[slice, slice]  # rows, columns
 Size = tuple[int, int]  # height, width
 
+# `BoxMasks` plans this many boxes at a time, which bounds its memory in the largest pictures.
+PLANNED = 256
+
 
 def pixel_windows(boxes: Tensor, stride: int = 1) -> Tensor:
     """(N, 4) boxes -> (N, 4) whole-pixel boxes on a map of that stride, as UPSNet rounds them.
@@ -27,17 +30,13 @@ def pixel_bounds(boxes: Tensor, size: Size) -> Tensor:
     return torch.stack([x0, y0, x1.maximum(x0), y1.maximum(y0)], dim=1)
 
 
-def to_windows(bounds: list[list[int]]) -> list[Window]:
-    return [(slice(y0, y1), slice(x0, x1)) for x0, y0, x1, y1 in bounds]
-
-
 def on_host(integers: Tensor) -> Any:
     """Integers that a loop slices by: lists, read from the device at once, or a traced tensor."""
     return integers if torch.jit.is_tracing() else integers.tolist()
 
 
 def corners(bounds: Tensor) -> tuple[int, int, int, int]:
-    """One row of `on_host(pixel_bounds(...))`."""
+    """x0, y0, x1, y1 of one of the places that `plan_pasting` gives."""
     return int(bounds[0]), int(bounds[1]), int(bounds[2]), int(bounds[3])
 
 
@@ -51,26 +50,39 @@ def put(canvas: Tensor, values: Tensor, bounds: Tensor) -> Tensor:
     return canvas
 
 
-def paste(mask: Tensor, box: Tensor, bounds: Tensor, fade: bool) -> Tensor:
-    """An (M, M) mask resized bilinearly to its box -> its (h, w) values within `bounds`.
+def plan_pasting(boxes: Tensor, size: Size, side: int, fade: bool) -> tuple[Tensor, Any]:
+    """All that `paste` needs for (N, 4) boxes on a map, worked out at once and not box by box.
+
+    With `fade`, everything beyond a mask's grid of `side` × `side` is zero, as Detectron2 pastes.
+    Otherwise the grid's edge is repeated, as `interpolate` resizes.
+
+    Returns:
+        weights: (L, side) bilinear weights of each box's columns and then its rows, box after box.
+        places: (N, 5) `on_host`, each box's `pixel_bounds` and where its weights begin.
+    """
+    bounds = pixel_bounds(boxes, size)
+    lengths = (bounds[:, 2:] - bounds[:, :2]).reshape(-1)  # Each box has a span along either axis.
+    stops = lengths.cumsum(0)
+    starts = stops - lengths
+    position = torch.arange(lengths.sum() + 1, device=boxes.device)  # type: ignore[call-overload]
+    span = torch.zeros_like(position).scatter_add(0, stops, torch.ones_like(stops)).cumsum(0)[:-1]
+    pixels = position[:-1] + (bounds[:, :2].reshape(-1) - starts)[span]
+    low, high = boxes[:, :2].reshape(-1)[span], boxes[:, 2:].reshape(-1)[span]
+    source = (pixels.float() + 0.5 - low) / (high - low).clamp(min=1e-6) * float(side) - 0.5
+    source = source if fade else source.clamp(0.0, float(side - 1))
+    distance = source[:, None] - torch.arange(side, device=boxes.device).float()
+    return (1 - distance.abs()).relu(), on_host(torch.cat([bounds, starts[::2, None]], dim=1))
+
+
+def paste(mask: Tensor, weights: Tensor, place: Tensor) -> Tensor:
+    """An (M, M) mask resized to its box -> its (h, w) values within the box's bounds.
 
     Resizing is separable, so two small matrix products give the pixels. Gradients flow through.
-    With `fade`, everything beyond the M×M grid is zero, as Detectron2 pastes. Otherwise the grid's
-    edge is repeated, as `interpolate` resizes.
     """
-    x0, y0, x1, y1 = corners(bounds)
-    rows = _weights(y0, y1, box[1], box[3], mask.size(0), fade)
-    columns = _weights(x0, x1, box[0], box[2], mask.size(1), fade)
-    return rows @ mask @ columns.t()
-
-
-def _weights(first: int, stop: int, low: Tensor, high: Tensor, side: int, fade: bool) -> Tensor:
-    """(stop − first, side) interpolation weights along an axis, for a box from `low` to `high`."""
-    pixels = torch.arange(first, stop, device=low.device).float()
-    source = (pixels + 0.5 - low) / (high - low).clamp(min=1e-6) * float(side) - 0.5
-    source = source if fade else source.clamp(0.0, float(side - 1))
-    distance = source.unsqueeze(1) - torch.arange(side, device=low.device).float()
-    return (1 - distance.abs()).relu()
+    x0, y0, x1, y1 = corners(place)
+    first = int(place[4])
+    middle = first + x1 - x0
+    return weights[middle : middle + y1 - y0] @ mask @ weights[first:middle].t()
 
 
 class BoxMasks:
@@ -81,10 +93,7 @@ class BoxMasks:
     Args:
         masks: (N, M, M) float32 logits or probabilities.
         boxes: (N, 4) x0, y0, x1, y1 in pixels of a map of `size`.
-        fade: as for `paste`.
-
-    Attributes:
-        windows: the part of the map that each mask covers.
+        fade: as for `plan_pasting`.
     """
 
     def __init__(self, masks: Tensor, boxes: Tensor, size: Size, *, fade: bool) -> None:
@@ -92,19 +101,18 @@ class BoxMasks:
         self.boxes = boxes
         self.size = size
         self.fade = fade
-        self._each = masks.unbind()  # Indexing would give each mask a gradient the size of all.
-        self._bounds = on_host(pixel_bounds(boxes, size))
-        self.windows = to_windows(self._bounds)
 
     def __len__(self) -> int:
-        return len(self.windows)
-
-    def __getitem__(self, index: int) -> Tensor:
-        """(h, w) values of one mask in its window."""
-        return paste(self._each[index], self.boxes[index], self._bounds[index], self.fade)
+        return len(self.masks)
 
     def __iter__(self) -> Iterator[tuple[Window, Tensor]]:
-        return ((window, self[index]) for index, window in enumerate(self.windows))
+        """The part of the map that each mask covers, and its (h, w) values there."""
+        for masks, boxes in zip(self.masks.split(PLANNED), self.boxes.split(PLANNED)):
+            weights, places = plan_pasting(boxes, self.size, masks.shape[1], self.fade)
+            # Indexing would give each mask a gradient the size of all.
+            for mask, place in zip(masks.unbind(), places):
+                x0, y0, x1, y1 = corners(place)
+                yield (slice(y0, y1), slice(x0, x1)), paste(mask, weights, place)
 
     def to_bitmasks(self, threshold: float = 0.5) -> Tensor:
         """(N, H, W) bool, for code that needs Detectron2's dense format."""

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from sunet.modeling.fusion.base import FUSION_REGISTRY, Fusion
 from sunet.modeling.semantic_logits import SemanticLogits, upsampled_window
-from sunet.structures.box_masks import Size, corners, on_host, paste, pixel_bounds, put
+from sunet.structures.box_masks import Size, corners, on_host, paste, plan_pasting, put
 
 
 @FUSION_REGISTRY.register()
@@ -35,14 +35,16 @@ class AdaptiveFusion(Fusion):
     def assign(self, semantic: SemanticLogits, things: Instances, size: Size) -> Tensor:
         numbering = semantic.numbering
         kept = self.prune(things.mask_logits, things.pred_boxes.tensor, semantic.size, fade=True)
-        boxes = things.pred_boxes.tensor[kept]
+        masks, boxes = things.mask_logits[kept], things.pred_boxes.tensor[kept]
+        weights, places = plan_pasting(boxes, semantic.size, int(masks.shape[1]), True)
         return _compete(
             semantic.best_stuff[0].clone(),
             numbering.stuff_owners(semantic.labels),
             (numbering.first_object + kept).int(),
-            self.mask_scale * things.mask_logits[kept],
+            self.mask_scale * masks,
             boxes,
-            on_host(pixel_bounds(boxes, semantic.size)),
+            weights,
+            places,
             semantic.values,
             on_host(numbering.thing_channels(things.pred_classes[kept])),
             semantic.stride,
@@ -56,7 +58,8 @@ def _compete(
     objects: Tensor,
     masks: Tensor,
     boxes: Tensor,
-    bounds: Tensor,
+    weights: Tensor,
+    places: Tensor,
     logits: Tensor,
     channels: Tensor,
     stride: int,
@@ -64,17 +67,17 @@ def _compete(
     """Give each object the pixels of the (H, W) owners where its F_i beats the `best` so far."""
     last = (boxes - 1).round()
     for n in range(masks.size(0)):
-        x0, y0, x1, y1 = corners(bounds[n])
+        x0, y0, x1, y1 = corners(places[n])
         rows = torch.arange(y0, y1, device=best.device).float().unsqueeze(1)
         columns = torch.arange(x0, x1, device=best.device).float()
         # B_i is zero on the box's outermost pixels.
         inner = (rows > float(y0)) & (rows <= last[n, 3])
         inner = inner & ((columns > float(x0)) & (columns <= last[n, 2]))
-        a = paste(masks[n], boxes[n], bounds[n], True)
-        b = upsampled_window(logits[int(channels[n])], stride, bounds[n]) * inner.float()
+        a = paste(masks[n], weights, places[n])
+        b = upsampled_window(logits[int(channels[n])], stride, places[n]) * inner.float()
         fused, rival = (a.sigmoid() + b.sigmoid()) * (a + b), best[y0:y1, x0:x1]
         owners = put(
-            owners, torch.where(fused > rival, objects[n], owners[y0:y1, x0:x1]), bounds[n]
+            owners, torch.where(fused > rival, objects[n], owners[y0:y1, x0:x1]), places[n]
         )
-        best = put(best, torch.maximum(fused, rival), bounds[n])
+        best = put(best, torch.maximum(fused, rival), places[n])
     return owners

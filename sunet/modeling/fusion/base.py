@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from sunet.modeling.detections import detect
 from sunet.modeling.fusion.segments import Segments, number_segments
 from sunet.modeling.semantic_logits import SemanticLogits
-from sunet.structures.box_masks import Size, corners, on_host, paste, pixel_bounds, put
+from sunet.structures.box_masks import Size, corners, on_host, paste, plan_pasting, put
 from sunet.structures.numbering import NO_CLASS, Numbering
 from sunet.structures.segments import MAX_SEGMENTS
 
@@ -148,8 +148,9 @@ class Fusion(nn.Module):
         groups = torch.zeros_like(index) if groups is None else groups
         order = on_host((groups * count + index).argsort())
         taken = torch.full(size, -1, dtype=torch.int32, device=boxes.device)
-        bounds, threshold = on_host(pixel_bounds(boxes, size)), float(self.overlap_threshold)
-        keep = _prune(taken, masks, boxes, bounds, groups.int(), order, fade, level, threshold)
+        weights, places = plan_pasting(boxes, size, int(masks.shape[1]), fade)
+        threshold = float(self.overlap_threshold)
+        keep = _prune(taken, masks, weights, places, groups.int(), order, level, threshold)
         return keep.nonzero()[:, 0]
 
 
@@ -157,11 +158,10 @@ class Fusion(nn.Module):
 def _prune(
     taken: Tensor,
     masks: Tensor,
-    boxes: Tensor,
-    bounds: Tensor,
+    weights: Tensor,
+    places: Tensor,
     groups: Tensor,
     order: Tensor,
-    fade: bool,
     level: float,
     threshold: float,
 ) -> Tensor:
@@ -169,10 +169,10 @@ def _prune(
     keep = torch.zeros_like(groups)
     for step in range(masks.size(0)):
         n = int(order[step])
-        x0, y0, x1, y1 = corners(bounds[n])
-        mask, region = paste(masks[n], boxes[n], bounds[n], fade) > level, taken[y0:y1, x0:x1]
+        x0, y0, x1, y1 = corners(places[n])
+        mask, region = paste(masks[n], weights, places[n]) > level, taken[y0:y1, x0:x1]
         covered = (mask & (region == groups[n])).float().sum()
         kept = covered / mask.float().sum() <= threshold  # An empty mask's 0/0 fails too.
-        taken = put(taken, torch.where(mask & kept, groups[n], region), bounds[n])
+        taken = put(taken, torch.where(mask & kept, groups[n], region), places[n])
         keep[n] = kept.to(torch.int32)
     return keep

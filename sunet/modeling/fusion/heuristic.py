@@ -8,7 +8,7 @@ from torch import Tensor
 
 from sunet.modeling.fusion.base import FUSION_REGISTRY, Fusion
 from sunet.modeling.semantic_logits import SemanticLogits
-from sunet.structures.box_masks import Size, corners, on_host, paste, pixel_bounds, put
+from sunet.structures.box_masks import Size, corners, paste, plan_pasting, put
 
 MOST_PIXELS = 2**24  # A larger output is enlarged from this many, which bounds the memory.
 
@@ -30,17 +30,18 @@ class HeuristicMerge(Fusion):
             semantic.numbering.stuff_owners(semantic.labels_at(size)),
             (semantic.numbering.first_object + kept).int(),
             masks[kept],
-            boxes[kept],
-            on_host(pixel_bounds(boxes[kept], size)),
+            *plan_pasting(boxes[kept], size, int(masks.shape[1]), True),
         )
 
 
 @torch.jit.script_if_tracing
-def _paint(owners: Tensor, objects: Tensor, masks: Tensor, boxes: Tensor, bounds: Tensor) -> Tensor:
+def _paint(
+    owners: Tensor, objects: Tensor, masks: Tensor, weights: Tensor, places: Tensor
+) -> Tensor:
     """Paint the masks of these objects over the (H, W) owners, the best one last."""
     for step in range(masks.size(0)):
         n = masks.size(0) - 1 - step
-        x0, y0, x1, y1 = corners(bounds[n])
-        mask = paste(masks[n], boxes[n], bounds[n], True) > 0.5
-        owners = put(owners, torch.where(mask, objects[n], owners[y0:y1, x0:x1]), bounds[n])
+        x0, y0, x1, y1 = corners(places[n])
+        mask = paste(masks[n], weights, places[n]) > 0.5
+        owners = put(owners, torch.where(mask, objects[n], owners[y0:y1, x0:x1]), places[n])
     return owners

@@ -29,6 +29,7 @@ from sunet.structures.box_masks import (
     paste,
     pixel_bounds,
     pixel_windows,
+    plan_pasting,
     put,
 )
 from sunet.structures.masks import object_map
@@ -76,6 +77,7 @@ class PanopticHead(Fusion):
         windows = pixel_windows(things.pred_boxes.tensor)
         kept = self.prune(masks, windows, semantic.size, fade=False, groups=classes)
         bounds = pixel_bounds(windows[kept], semantic.size)
+        weights, places = plan_pasting(windows[kept], semantic.size, int(masks.shape[1]), False)
         stuff_logit, stuff_channel = semantic.best_stuff
         # The zeros outside a box take part in max_i A_i, wherever some box is missing.
         in_all = _in_all_boxes(bounds, semantic.size)
@@ -85,8 +87,8 @@ class PanopticHead(Fusion):
             torch.zeros_like(stuff_logit).masked_fill(in_all & (kept >= 0).any(), -math.inf),
             (numbering.first_object + kept).int(),
             masks[kept],
-            windows[kept],
-            on_host(bounds),
+            weights,
+            places,
             semantic.values,
             on_host(numbering.thing_channels(classes[kept])),
             semantic.stride,
@@ -172,23 +174,23 @@ def _compete(
     explained: Tensor,
     objects: Tensor,
     masks: Tensor,
-    boxes: Tensor,
-    bounds: Tensor,
+    weights: Tensor,
+    places: Tensor,
     logits: Tensor,
     channels: Tensor,
     stride: int,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Running maxima over the objects, each (H, W): the best logit, its owner, and max_i A_i."""
     for n in range(masks.size(0)):
-        x0, y0, x1, y1 = corners(bounds[n])
-        class_logit = upsampled_window(logits[int(channels[n])], stride, bounds[n])
-        logit = paste(masks[n], boxes[n], bounds[n], False) + class_logit
+        x0, y0, x1, y1 = corners(places[n])
+        class_logit = upsampled_window(logits[int(channels[n])], stride, places[n])
+        logit = paste(masks[n], weights, places[n]) + class_logit
         rival = best[y0:y1, x0:x1]
         owners = put(
-            owners, torch.where(logit > rival, objects[n], owners[y0:y1, x0:x1]), bounds[n]
+            owners, torch.where(logit > rival, objects[n], owners[y0:y1, x0:x1]), places[n]
         )
-        best = put(best, torch.maximum(logit, rival), bounds[n])
-        explained = put(explained, torch.maximum(class_logit, explained[y0:y1, x0:x1]), bounds[n])
+        best = put(best, torch.maximum(logit, rival), places[n])
+        explained = put(explained, torch.maximum(class_logit, explained[y0:y1, x0:x1]), places[n])
     return best, owners, explained
 
 
