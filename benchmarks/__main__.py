@@ -2,16 +2,11 @@
 
 import argparse
 import os
-import platform
 import tempfile
 from pathlib import Path
 
-import torch
-
 from benchmarks import commands, growth, inference, labels, recipes, training
-from benchmarks.harness import Setup
-from sunet.utils.devices import choose_precision, default_device
-from sunet.utils.system import core_count
+from benchmarks.harness import Setup, machine
 
 BENCHMARKS = {
     "recipes": recipes.run,
@@ -39,12 +34,7 @@ def main() -> None:
     )
     parser.add_argument("--only", nargs="+", default=(), help="sides of `inference` to run")
     args = parser.parse_args()
-    device = default_device()
-    precision = choose_precision("auto", torch.device(device))
-    print(
-        f"{platform.machine()}, {core_count()} cores, {device}, {precision},",
-        f"torch {torch.__version__}",
-    )
+    print(machine())
     with tempfile.TemporaryDirectory() as scratch:
         setup = Setup(
             args.data.resolve(), Path(scratch), args.checkpoints, args.repeats, tuple(args.only)

@@ -2,6 +2,7 @@
 
 import logging
 import multiprocessing
+import platform
 import re
 import statistics
 import time
@@ -16,7 +17,8 @@ import torch
 from tabulate import tabulate
 from torch.nn import functional as F
 
-from sunet.utils.devices import PRECISIONS, default_device
+from sunet.utils.devices import PRECISIONS, choose_precision, default_device
+from sunet.utils.system import core_count
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,11 @@ def median_seconds(work: Callable[[], Any], repeats: int, warm_ups: int = 1) -> 
     return statistics.median([seconds(work) for _ in range(warm_ups + repeats)][warm_ups:])
 
 
+def format_seconds(value: float) -> str:
+    """To the hundredth on a CPU, and to the thousandth on a GPU."""
+    return f"{value:.{3 if torch.cuda.is_available() else 2}f}"
+
+
 def flops_per_second(precision: str) -> float:
     """The ceiling: a large 3×3 convolution in the best layout."""
     options = {"dtype": PRECISIONS[precision], "device": default_device()}
@@ -77,6 +84,14 @@ def megabytes(field: str = "VmHWM", file: str = "/proc/self/status") -> float:
 
 def peak_megabytes() -> float:
     return torch.cuda.max_memory_allocated() / 2**20 if torch.cuda.is_available() else megabytes()
+
+
+def machine() -> str:
+    device = default_device()
+    name = torch.cuda.get_device_name() if device == "cuda" else device
+    precision = choose_precision("auto", torch.device(device))
+    parts = platform.machine(), f"{core_count()} cores", name, precision
+    return ", ".join([*parts, f"torch {torch.__version__}"])
 
 
 def show(title: str, rows: list[dict[str, Any]]) -> None:

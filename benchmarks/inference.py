@@ -19,6 +19,7 @@ import sunet
 from benchmarks.harness import (
     Setup,
     flops_per_second,
+    format_seconds,
     isolated,
     median_seconds,
     megabytes,
@@ -59,9 +60,9 @@ def run(setup: Setup) -> None:
         own = results[side][case]["total"]
         peers = [results[peer][case]["total"] for peer in ("peer", "tuned peer") if peer in results]
         return (
-            f"{own:.2f} ({', '.join(f'{peer / own:.1f}×' for peer in peers)})"
+            f"{format_seconds(own)} ({', '.join(f'{peer / own:.1f}×' for peer in peers)})"
             if side in OURS
-            else f"{own:.2f}"
+            else format_seconds(own)
         )
 
     for count in COUNTS:
@@ -76,7 +77,7 @@ def run(setup: Setup) -> None:
     rows = [
         {"": side}
         | {
-            name: f"{value:.{0 if name == 'peak MB' else 2}f}"
+            name: f"{value:.0f}" if name == "peak MB" else format_seconds(value)
             for name, value in results[side][SIZES[0], 100].items()
         }
         for side in sides

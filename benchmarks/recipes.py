@@ -7,7 +7,7 @@ from typing import Any
 import cv2
 
 import sunet
-from benchmarks.harness import Setup, isolated, seconds, show
+from benchmarks.harness import Setup, format_seconds, isolated, seconds, show
 from benchmarks.inference import peer_predictor
 from benchmarks.load import Imposed, Load
 from sunet.data.catalog import open_dataset
@@ -17,7 +17,7 @@ from sunet.utils.devices import default_device
 
 KITTI, CITYSCAPES = (375, 1242), (1024, 2048)
 PEER_DETECTIONS = 20
-RUNTIMES = ("bf16", "fp32", "ONNX", "int8")
+RUNTIMES = {"cpu": ("bf16", "fp32", "ONNX", "int8"), "cuda": ("bf16", "fp16", "fp32")}
 
 
 def run(setup: Setup) -> None:
@@ -28,10 +28,14 @@ def run(setup: Setup) -> None:
         size = CITYSCAPES if is_papers else KITTI
         if size not in peers:
             peers[size] = isolated(_time_peer, size, setup)
-        row = {"": checkpoint.name, "picture": f"{size[0]}×{size[1]}", "peer": f"{peers[size]:.2f}"}
-        for runtime in RUNTIMES:
+        row = {
+            "": checkpoint.name,
+            "picture": f"{size[0]}×{size[1]}",
+            "peer": format_seconds(peers[size]),
+        }
+        for runtime in RUNTIMES[default_device()]:
             own = isolated(_time_ours, checkpoint, runtime, size, setup)
-            row[runtime] = f"{own:.2f} ({peers[size] / own:.1f}×)"
+            row[runtime] = f"{format_seconds(own)} ({peers[size] / own:.1f}×)"
         rows.append(row)
     show("Seconds for a picture (and speed against the peer)", rows)
 

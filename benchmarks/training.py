@@ -19,14 +19,22 @@ from pycocotools import mask as rle
 from torch.utils.flop_counter import FlopCounterMode
 
 import sunet
-from benchmarks.harness import Setup, flops_per_second, isolated, peak_megabytes, seconds, show
+from benchmarks.harness import (
+    Setup,
+    flops_per_second,
+    format_seconds,
+    isolated,
+    peak_megabytes,
+    seconds,
+    show,
+)
 from benchmarks.peer import USUAL_WIDTHS, peer_config, prepare_peer
 from sunet.data.augmentation import build_augmentations
 from sunet.data.catalog import open_dataset
 from sunet.data.records import read_truth
 from sunet.engine.plan import plan_run
 from sunet.engine.trainer import Trainer
-from sunet.utils.devices import choose_precision
+from sunet.utils.devices import choose_precision, default_workers
 from sunet.utils.system import keep_freed_memory
 
 # The peer is timed once for each group, with as many RoIs as the group's configs take.
@@ -40,6 +48,7 @@ GROUPS = [
     },
     {"sunet_R50_cityscapes": {}},
 ]
+WORKERS = default_workers()  # Both sides get them. There are none on a machine of two cores.
 SAME_INPUT = {
     "INPUT.MIN_SIZE_TRAIN": (352, 560),
     "INPUT.MIN_SIZE_TRAIN_SAMPLING": "range",
@@ -47,7 +56,7 @@ SAME_INPUT = {
     "INPUT.CROP.TYPE": "absolute",
     "INPUT.CROP.SIZE": [352, 640],
     "SOLVER.IMS_PER_BATCH": 1,
-    "DATALOADER.NUM_WORKERS": 0,
+    "DATALOADER.NUM_WORKERS": WORKERS,
     "DATALOADER.FILTER_EMPTY_ANNOTATIONS": False,
     "DATASETS.TEST": (),
     "SUNET.FIT_IMAGES": 0,
@@ -65,9 +74,12 @@ def run(setup: Setup) -> None:
             own, peak, floor = isolated(_time_step, "ours", name.split()[0], changes, setup)
             rows.append(
                 {"": name, "RoIs": rois}
-                | {"peer": f"{peer[0]:.2f}", "tuned peer": f"{tuned[0]:.2f}"}
-                | {"ours": f"{own:.2f} ({peer[0] / own:.1f}×, {tuned[0] / own:.1f}×)"}
-                | {"our floor": f"{floor:.2f}", "peak MB: peer, ours": f"{peer[1]:.0f}, {peak:.0f}"}
+                | {"peer": format_seconds(peer[0]), "tuned peer": format_seconds(tuned[0])}
+                | {"ours": f"{format_seconds(own)} ({peer[0] / own:.1f}×, {tuned[0] / own:.1f}×)"}
+                | {
+                    "our floor": format_seconds(floor),
+                    "peak MB: peer, ours": f"{peer[1]:.0f}, {peak:.0f}",
+                }
             )
     show("Seconds per training step (and speed against the peer, the tuned peer)", rows)
 
@@ -124,7 +136,9 @@ def _peer_step(ours: Any, tuned: bool, scratch: Path) -> Callable[[], None]:
         recompute_boxes=True,
     )
     records = _separated_records(ours.DATASETS.TRAIN[0], scratch)
-    loader = build_detection_train_loader(records, mapper=mapper, total_batch_size=1)
+    loader = build_detection_train_loader(
+        records, mapper=mapper, total_batch_size=1, num_workers=WORKERS
+    )
     return SimpleTrainer(model, loader, build_optimizer(cfg, model)).run_step
 
 
