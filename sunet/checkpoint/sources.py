@@ -22,6 +22,7 @@ COCO_URL = (
     "detectron2://COCO-PanopticSegmentation/panoptic_fpn_R_50_3x/139514569/model_final_c10459.pkl"
 )
 PATIENCE = 60  # seconds for which a server may be silent
+DAY = 24 * 60 * 60
 
 
 def locate(model: str | PathLike) -> Path:
@@ -61,7 +62,10 @@ def numbered_checkpoints(folder: Path) -> list[Path]:
 
 def from_hub(repository: str, file: str) -> Path:
     import huggingface_hub  # It is slow to import, and most commands do without.
+    from huggingface_hub import constants
 
+    # Behind a mirror, people set this to decades. Its HTTP client overflows beyond 24 days.
+    constants.HF_HUB_ETAG_TIMEOUT = min(constants.HF_HUB_ETAG_TIMEOUT, DAY)
     try:
         return Path(huggingface_hub.hf_hub_download(repository, file))
     except huggingface_hub.errors.HFValidationError as error:

@@ -7,6 +7,7 @@ import threading
 from importlib.resources import files
 
 import detectron2
+import huggingface_hub
 import numpy as np
 import pytest
 import torch
@@ -147,6 +148,13 @@ def test_a_bad_download_is_named_and_not_kept(server):
             read_weights(f"{server.url}{name}.pth")
     torch.save({"w": torch.tensor(3)}, server.folder / "page.pth")
     assert read_weights(f"{server.url}page.pth").tensors["w"] == 3
+
+
+def test_a_timeout_of_decades_does_not_stop_a_download(monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_ETAG_TIMEOUT", 1_500_000_000)
+    locate("hf://timm/resnet50.tv_in1k/config.json")
+    huggingface_hub.close_session()  # Only a new connection overflows.
+    assert b"resnet50" in locate("hf://timm/resnet50.tv_in1k/config.json").read_bytes()
 
 
 def test_hugging_face_names():
