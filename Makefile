@@ -18,7 +18,7 @@ lint: setup
 	$(BIN)/mypy
 
 bench: setup
-	$(BIN)/python -m pip install --quiet --root-user-action ignore --editable ".[bench]" "numpy<2.3"
+	$(BIN)/python -m pip install --quiet --root-user-action ignore --editable ".[bench]"
 	$(BIN)/python -m benchmarks $(ARGS)
 
 .conda/.created: environment.yml
@@ -28,7 +28,6 @@ bench: setup
 	rm -rf .bootstrap
 	touch $@
 
-# The numpy bound repeats environment.yml's, so that pip leaves conda's numpy in place.
 $(INSTALLED): .conda/.created pyproject.toml setup.py
-	$(BIN)/python -m pip install --quiet --root-user-action ignore --editable ".[dev,onnx]" "numpy<2.3"
+	$(BIN)/python -m pip install --quiet --root-user-action ignore --editable ".[dev,onnx]"
 	touch $@

@@ -4,8 +4,7 @@ name: sunet
 channels:
   - conda-forge
 dependencies:
-  - python 3.12.*
+  - python 3.13.*  # the latest for which Detectron2 has a build
   - detectron2 ==0.6  # brings torch, torchvision, fvcore, pycocotools and TensorBoard
   - libblas * *mkl  # x86 only: selects torch's fast CPU build
-  - numpy >=2,<2.3
   - pip

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from os import PathLike
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import yaml
 from detectron2.config import CfgNode, get_cfg
@@ -21,7 +21,7 @@ CONFIG_DIR = (
 # These count steps of SOLVER.MAX_ITER, so they follow it when a run is given another length.
 SCHEDULE_KEYS = ("SOLVER.STEPS", "SOLVER.WARMUP_ITERS")
 
-ConfigSource: TypeAlias = str | PathLike | CfgNode
+type ConfigSource = str | PathLike | CfgNode
 Overrides = Sequence[Any] | Mapping[str, Any]
 
 _extensions: list[Callable[[CfgNode], None]] = [add_sunet_config]

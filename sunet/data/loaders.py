@@ -34,7 +34,7 @@ NO_DONORS = Donors([], 0)
 
 def train_batches(
     cfg: CfgNode, datasets: Sequence[Dataset], model_labels: LabelSpace, first_step: int = 0
-) -> Generator[Batch, None, None]:
+) -> Generator[Batch]:
     """This process's endless share of the batches, from `first_step` on."""
     batch_size, uneven = divmod(cfg.SOLVER.IMS_PER_BATCH, comm.get_world_size())
     if uneven or batch_size < 1:
@@ -166,9 +166,7 @@ class _Samples(torch.utils.data.Dataset):
             return error
 
 
-def _load(
-    cfg: CfgNode, samples: _Samples, batches: Iterable[list[Draw]]
-) -> Generator[Batch, None, None]:
+def _load(cfg: CfgNode, samples: _Samples, batches: Iterable[list[Draw]]) -> Generator[Batch]:
     loader = torch.utils.data.DataLoader(
         samples,
         batch_sampler=batches,

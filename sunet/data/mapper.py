@@ -145,7 +145,8 @@ class PanopticMapper(DatasetMapper):
         boxes = np.array([s.box for s in things], np.float32) * scale
         known = truth.channels(self.channels)
         channels = np.array([known.get(id, self.ignore_value) for id in runs.ids.tolist()])
-        source = Source(picture, ranks, channels, runs.ids.searchsorted(objects), categories, boxes)
+        object_ranks = np.asarray(runs.ids.searchsorted(objects))
+        source = Source(picture, ranks, channels, object_ranks, categories, boxes)
         if is_large and (size := picture.nbytes + ranks.nbytes) <= self.room:
             self._kept[record["file_name"]] = source
             self.room -= size

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -26,8 +26,6 @@ from sunet.utils.system import (
     keep_freed_memory,
     stop,
 )
-
-Result = TypeVar("Result")
 
 # Other processes wait this long while the main one computes AP or saves.
 PATIENCE = timedelta(hours=1)
@@ -47,7 +45,7 @@ class Cluster:
         import_modules(self.imports)
 
 
-def launch(job: Callable[[], Result], cluster: Cluster, device: str) -> Result:
+def launch[Result](job: Callable[[], Result], cluster: Cluster, device: str) -> Result:
     """Run `job` in every process, and return the first one's result. Both must be picklable."""
     on_gpu = device != "cpu"
     if "LOCAL_RANK" in os.environ and int(os.environ.get("WORLD_SIZE", 1)) > 1:
@@ -61,7 +59,7 @@ def launch(job: Callable[[], Result], cluster: Cluster, device: str) -> Result:
         return job()
 
 
-def _spawn(job: Callable[[], Result], cluster: Cluster, on_gpu: bool) -> Result:
+def _spawn[Result](job: Callable[[], Result], cluster: Cluster, on_gpu: bool) -> Result:
     if on_gpu and cluster.processes > torch.cuda.device_count():
         raise InputError(
             f"--num-gpus is {cluster.processes}, but this machine has {torch.cuda.device_count()}"
@@ -120,7 +118,9 @@ def _work(
         sys.exit(0 if isinstance(error, Stopped) and local_rank else 1)
 
 
-def _join(local_rank: int, job: Callable[[], Result], cluster: Cluster, on_gpu: bool) -> Result:
+def _join[Result](
+    local_rank: int, job: Callable[[], Result], cluster: Cluster, on_gpu: bool
+) -> Result:
     local = cluster.processes
     if on_gpu:
         torch.cuda.set_device(local_rank)

@@ -1,7 +1,7 @@
 """A Detectron2 evaluator for PQ, mask AP and mIoU, which counts in memory, one image at a time."""
 
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 from detectron2.evaluation import COCOPanopticEvaluator
 from detectron2.utils import comm
@@ -14,8 +14,6 @@ from sunet.evaluation.panels import shrink_for_panel
 from sunet.evaluation.pq import WORST_IMAGES, Outcome, Results, image_badness, match_segments
 from sunet.evaluation.summary import Evaluation
 from sunet.structures.segments import Panoptic
-
-T = TypeVar("T")
 
 
 class PanopticEvaluator(COCOPanopticEvaluator):
@@ -82,6 +80,6 @@ class PanopticEvaluator(COCOPanopticEvaluator):
             self._worst[position] = shrink_for_panel(prediction, self.dataset.labels)
 
 
-def _gather(items: list[T]) -> list[T]:
+def _gather[T](items: list[T]) -> list[T]:
     """All processes' items, in the data set's order, on the main process; elsewhere nothing."""
     return [item for share in comm.gather(items) for item in share]

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Iterable, Iterator
 from functools import partial
-from itertools import islice
+from itertools import batched
 from os import PathLike
 from pathlib import Path
 from typing import Any, overload
@@ -104,7 +104,7 @@ class Predictor:
         given: Any = pictures if _is_many(pictures) else [pictures]
         prepared = map_in_threads(prepare, (part for one in given for part in _parts(one)), 1)
         identity = self.model.identity
-        while batch := list(islice(prepared, self.model.batch_size)):
+        for batch in batched(prepared, self.model.batch_size, strict=False):
             panoptics = self.model.segment([sample for _, _, sample in batch])
             for (part, pixels, _), panoptic in zip(batch, panoptics):
                 yield Prediction(panoptic, self.labels, pixels, part.path, part.number, identity)

@@ -1,6 +1,6 @@
 """Speed-ups for a whole model. They change no parameter's name, and no result beyond rounding."""
 
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from detectron2.layers import Conv2d, FrozenBatchNorm2d, ROIAlign
@@ -15,13 +15,11 @@ from sunet.ops.group_norm import RepeatableGroupNorm
 from sunet.ops.linear import Float32Linear, WideLinear
 from sunet.ops.roi_align import ChannelsLastPooler, GatherROIAlign
 
-Model = TypeVar("Model", bound=nn.Module)
-
 # The libraries whose layers are known to run under autocast whenever the model does.
 KNOWN_PACKAGES = ("torch", "detectron2", "timm", "sunet")
 
 
-def optimize(model: Model) -> Model:
+def optimize[Model: nn.Module](model: Model) -> Model:
     """Swap in faster kernels, in place. Modules of any other kind are left as they are.
 
     Boxes, scores and mask logits are also kept in fp32 under autocast. The model can still train.

@@ -12,15 +12,12 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from sunet.utils.errors import InputError, Stopped
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 CHUNK = 100  # items that a process takes at a time
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 
 def core_count() -> int:
@@ -77,9 +74,9 @@ def import_modules(names: Iterable[str]) -> None:
             raise InputError(f"--import {name}: no such module") from None
 
 
-def map_in_threads(
+def map_in_threads[Item, Result](
     function: Callable[[Item], Result], items: Iterable[Item], threads: int | None = None
-) -> Generator[Result, None, None]:
+) -> Generator[Result]:
     """`map` in order on a thread pool that runs only a few items ahead, so memory stays steady."""
     threads = threads or min(core_count(), 16)
     with ThreadPoolExecutor(threads) as pool:
@@ -92,7 +89,9 @@ def map_in_threads(
             yield running.popleft().result()
 
 
-def map_in_processes(function: Callable[[Item], Result], items: Sequence[Item]) -> Iterator[Result]:
+def map_in_processes[Item, Result](
+    function: Callable[[Item], Result], items: Sequence[Item]
+) -> Iterator[Result]:
     """`map` in order, for work that holds the interpreter's lock. Few items get threads instead."""
     processes = min(core_count(), 32, len(items) // CHUNK)
     if processes < 2:

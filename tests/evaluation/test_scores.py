@@ -199,6 +199,9 @@ def test_cityscapes_ap_equals_the_official_pipelines(predicted, tmp_path, monkey
     settings = copy.copy(official_ap.args)
     settings.predictionPath, settings.gtInstancesFile = str(tmp_path), "instances.json"
     settings.JSONOutput, settings.quiet = False, True
+    # The official code predates numpy 2.4, which lacks `in1d`, and cannot dump numpy's integers.
+    monkeypatch.setattr(np, "in1d", lambda a, b: np.isin(a, b).ravel(), raising=False)
+    monkeypatch.setattr(official_ap, "writeDict2JSON", lambda *_: None)
     official = official_ap.evaluateImgLists(listings, label_files, settings)["averages"]
     scores = ours.summarize(judged)
     assert 10 < scores["AP"] < 100

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections import Counter
 from pathlib import Path
-from typing import ClassVar, TypeVar
+from typing import ClassVar
 
 from sunet.data.records import Dataset, ReadOptions, Record, read_truth
 from sunet.structures.labels import LabelSpace
@@ -57,10 +57,8 @@ class Format(ABC):
 
 FORMATS: dict[str, Format] = {}
 
-FormatType = TypeVar("FormatType", bound=type[Format])
 
-
-def register_format(format: FormatType) -> FormatType:
+def register_format[FormatType: type[Format]](format: FormatType) -> FormatType:
     """A class decorator. Later formats are tried first, and replace those of the same name."""
     earlier = {name: other for name, other in FORMATS.items() if name != format.name}
     FORMATS.clear()

@@ -3,16 +3,16 @@
 import mmap
 from os import PathLike
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 
 from sunet.utils.problems import refusal
 
-Content = TypeVar("Content")
 
-
-def validate(content: Any, schema: type[Content], file: str | PathLike, fix: str) -> Content:
+def validate[Content](
+    content: Any, schema: type[Content], file: str | PathLike, fix: str
+) -> Content:
     """Parsed JSON or YAML as `schema` has it, without other keys. Numbers may be given as text."""
     try:
         return msgspec.convert(content, schema, strict=False)
