@@ -18,7 +18,7 @@ from tabulate import tabulate
 from torch.nn import functional as F
 
 from sunet.utils.devices import PRECISIONS, choose_precision, default_device
-from sunet.utils.system import core_count
+from sunet.utils.system import WORKER_CONTEXT, core_count
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,8 @@ def isolated(function: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def _prepare() -> None:
-    multiprocessing.set_start_method(None, force=True)  # the default, as in a command
+    # The peer's loader workers start as ours do.
+    multiprocessing.set_start_method(WORKER_CONTEXT.get_start_method(), force=True)
     warnings.simplefilter("ignore")
     logging.disable()
 

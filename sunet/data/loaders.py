@@ -26,6 +26,7 @@ from sunet.data.patches import Donors
 from sunet.data.records import Dataset
 from sunet.structures.labels import LabelSpace
 from sunet.utils.errors import InputError
+from sunet.utils.system import WORKER_CONTEXT
 
 Batch = list[dict[str, Any]]
 Draw = tuple[int, int | None]  # an image's index, and the seed of its augmentation
@@ -171,6 +172,7 @@ def _load(cfg: CfgNode, samples: _Samples, batches: Iterable[list[Draw]]) -> Gen
         samples,
         batch_sampler=batches,
         num_workers=cfg.DATALOADER.NUM_WORKERS,
+        multiprocessing_context=WORKER_CONTEXT if cfg.DATALOADER.NUM_WORKERS else None,
         collate_fn=trivial_batch_collator,
         worker_init_fn=_leave_signals_to_the_trainer,
         generator=torch.Generator(),  # or it would draw from the model's random stream

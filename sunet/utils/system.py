@@ -2,6 +2,7 @@
 
 import ctypes
 import importlib
+import multiprocessing
 import os
 import platform
 import signal
@@ -18,6 +19,9 @@ from sunet.utils.errors import InputError, Stopped
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 CHUNK = 100  # items that a process takes at a time
+# Forked workers have the user's registered parts, and do not run the user's script again. Since
+# Python 3.14 they are no longer the default.
+WORKER_CONTEXT = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
 
 
 def core_count() -> int:
@@ -97,5 +101,5 @@ def map_in_processes[Item, Result](
     if processes < 2:
         yield from map_in_threads(function, items)
         return
-    with ProcessPoolExecutor(processes) as pool:
+    with ProcessPoolExecutor(processes, WORKER_CONTEXT) as pool:
         yield from pool.map(function, items, chunksize=CHUNK)

@@ -98,7 +98,11 @@ def test_awkward_paths_and_palette_pngs(tmp_path, run):
     save_picture(root / "set" / f"{name}.JPG")
     png = path.with_suffix("") / f"{name}.png"
     save_ids(png, street_ids())
-    Image.open(png).quantize(dither=Image.Dither.NONE).save(png)
+    rgb = np.asarray(Image.open(png))
+    colors, indices = np.unique(rgb.reshape(-1, 3), axis=0, return_inverse=True)
+    paletted = Image.fromarray(indices.reshape(rgb.shape[:2]).astype(np.uint8))
+    paletted.putpalette(colors.tobytes())
+    paletted.save(png)
     dataset, truths = read_all(root)
     assert dataset.records[0]["name"] == name and described(truths[0]) == STREET
     run("check", root)

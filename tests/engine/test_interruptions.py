@@ -261,6 +261,8 @@ def test_moments_follow_their_parameters_when_the_groups_change(scenes, undistur
 
 
 def test_an_error_in_a_worker_ends_the_process(scenes, tmp_path):
-    program = "import sunet.cli, sunet.data.mapper as m; m.read_truth = None; sunet.cli.main()"
+    """The workers see the program's changes, also under Python 3.14's default start method."""
+    program = "import multiprocessing; multiprocessing.set_start_method('forkserver')\n"
+    program += "import sunet.cli, sunet.data.mapper as m; m.read_truth = None; sunet.cli.main()"
     process = start(arguments(scenes, tmp_path, **{"DATALOADER.NUM_WORKERS": 2}), ("-c", program))
     assert "TypeError" in process.communicate(timeout=60)[0] and process.returncode == 1

@@ -176,7 +176,6 @@ def test_masks_in_their_boxes_are_scored_like_dense_ones(predicted):
     assert boxed["AP"] > 10 and boxed == pytest.approx(whole, nan_ok=True)
 
 
-@pytest.mark.skipif(not hasattr(np, "in1d"), reason="the official pipeline needs numpy below 2.3")
 def test_cityscapes_ap_equals_the_official_pipelines(predicted, tmp_path, monkeypatch):
     dataset, results = predicted
     monkeypatch.chdir(tmp_path)
