@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import cv2
+import torch
 
 import sunet
 from benchmarks.harness import Setup, format_seconds, isolated, seconds, show
@@ -13,16 +14,17 @@ from benchmarks.load import Imposed, Load
 from sunet.data.catalog import open_dataset
 from sunet.inference.backends.onnx_export import export_onnx
 from sunet.io.pictures import read_picture
-from sunet.utils.devices import default_device
+from sunet.utils.devices import choose_precision, default_device
 
 KITTI, CITYSCAPES = (375, 1242), (1024, 2048)
 PEER_DETECTIONS = 20
-RUNTIMES = {"cpu": ("bf16", "fp32", "ONNX", "int8"), "cuda": ("bf16", "fp16", "fp32")}
+RUNTIMES = {"cpu": ("fp32", "ONNX", "int8"), "cuda": ("fp16", "fp32")}
 
 
 def run(setup: Setup) -> None:
     """The papers' models get a Cityscapes-sized picture, and our recipes a KITTI one."""
-    peers, rows = {}, []
+    peers, rows, device = {}, [], default_device()
+    native = choose_precision("auto", torch.device(device))
     for checkpoint in setup.checkpoints:
         is_papers = sunet.Predictor(checkpoint).model.cfg.SUNET.SOLVER.OPTIMIZER == "SGD"
         size = CITYSCAPES if is_papers else KITTI
@@ -33,7 +35,7 @@ def run(setup: Setup) -> None:
             "picture": f"{size[0]}×{size[1]}",
             "peer": format_seconds(peers[size]),
         }
-        for runtime in RUNTIMES[default_device()]:
+        for runtime in dict.fromkeys((native, *RUNTIMES[device])):
             own = isolated(_time_ours, checkpoint, runtime, size, setup)
             row[runtime] = f"{format_seconds(own)} ({peers[size] / own:.1f}×)"
         rows.append(row)
