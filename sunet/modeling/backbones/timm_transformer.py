@@ -72,8 +72,7 @@ class TimmTransformer(Backbone):
     def _tokens(self, images: Tensor) -> Tensor:
         """(B, 3, H, W) -> (B, 2·width, h, w), where h and w are about H and W / `token_size`."""
         for block in self.network.blocks:
-            # On a CPU two matrix products are twice as fast as torch's fused attention.
-            block.attn.fused_attn = not images.is_cpu
+            block.attn.fused_attn = _fusing_pays(images)
         (down, rows), (across, columns) = map(self._windows_along, images.shape[2:])
         patch = self.network.patch_embed.patch_size[0]
         height, width = rows * patch, columns * patch
@@ -98,6 +97,15 @@ class TimmTransformer(Backbone):
         count = (side + longest - 1) // longest
         step = count * self.token_size
         return count, (side + step - 1) // step
+
+
+def _fusing_pays(images: Tensor) -> bool:
+    """On a CPU, torch's fused attention beats two matrix products only when predicting in fp32."""
+    if not images.is_cpu:
+        return True
+    return not (
+        torch.is_autocast_enabled("cpu") or torch.is_grad_enabled() or torch.jit.is_tracing()
+    )
 
 
 def _add_positions(network: Any, patches: Tensor) -> Tensor:
